@@ -7,12 +7,14 @@ __all__ = ['Lever', 'read_edges', 'causal_order', 'Domain']
 
 # %% ../nbs/01_domain.ipynb #1d5ffea7
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from graphlib import CycleError, TopologicalSorter
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from .support.domain_file import read_domain, write_domain
 from .support.names import Name, as_tuple, listing, plain
 
 # %% ../nbs/01_domain.ipynb #063709b6
@@ -147,6 +149,16 @@ class Domain:
         "Every feature that the domain mentions."
         nodes = [node for edge in self.edges for node in edge]
         return list(dict.fromkeys([*nodes, *self.immutable, *self.indirect, *self.levers]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        "Write a TOML file that a reviewer can read and edit. Custom mechanisms can't be stored."
+        levers = {name: lever.given for name, lever in self.levers.items()}
+        write_domain(path, {**vars(self), "levers": levers})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        "Read a TOML domain file. It runs no code, and an unknown key is an error."
+        return read_domain(path, cls, Lever)
 
     def __repr__(self) -> str:
         given = [f"    {f.name}={getattr(self, f.name)!r},\n" for f in fields(self) if getattr(self, f.name)]
