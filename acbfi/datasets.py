@@ -73,10 +73,8 @@ def _table(name: str) -> tuple[pd.DataFrame, pd.Series]:
 
         X, benign = load_breast_cancer(return_X_y=True, as_frame=True)
         return X.filter(regex="^mean ").copy(), benign == 0
-    if name == "loan":
-        X = loan_records()
-    else:
-        X = pd.read_csv(str(_FOLDER / f"{name}.csv.gz"), na_filter=False)
+    # With `na_filter` off, no category can be taken for a missing value
+    X = loan_records() if name == "loan" else pd.read_csv(str(_FOLDER / f"{name}.csv.gz"), na_filter=False)
     outcome = X.pop(X.columns[-1])
     if name == "insurance":
         return X, outcome > outcome.median()
