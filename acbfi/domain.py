@@ -8,13 +8,14 @@ __all__ = ['Lever', 'read_edges', 'causal_order', 'Domain']
 # %% ../nbs/01_domain.ipynb #1d5ffea7
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from typing import Any, Literal, Self
 
 from .support.domain_file import read_domain, write_domain
+from .support.elicit import elicit_domain
 from .support.names import Name, as_tuple, listing, plain
 
 # %% ../nbs/01_domain.ipynb #063709b6
@@ -159,6 +160,16 @@ class Domain:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         "Read a TOML domain file. It runs no code, and an unknown key is an error."
         return read_domain(path, cls, Lever)
+
+    @classmethod
+    def elicit(
+        cls,
+        descriptions: Mapping[Name, str],  # What each column means; never rows
+        *,
+        ask: Callable[[str], str],  # Sends a prompt to a language model, and returns its reply
+    ) -> Self:
+        "A language model's draft of the graph and roles, with its `reasons`. Review it before use."
+        return elicit_domain(descriptions, ask, cls)
 
     def __repr__(self) -> str:
         given = [f"    {f.name}={getattr(self, f.name)!r},\n" for f in fields(self) if getattr(self, f.name)]

@@ -93,7 +93,9 @@ def read_graph(document: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_version(version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise ValueError(f"A domain file must start with its format version, as in: version = {VERSION}")
+        raise ValueError(
+            f"It must start with its format version, a number without quotes: version = {VERSION}"
+        )
     if version > VERSION:
         raise ValueError(f"It has format version {version}, but this acbfi reads {VERSION}. Upgrade acbfi.")
 
