@@ -66,7 +66,8 @@ class Diagnosis:
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:
         name = self.goal.score_name
-        start = f"{name[0].upper()}{name[1:]} is {brief(self.score, 3)}, which {'meets' if self.met else 'misses'} the goal."
+        verb = "meets" if self.met else "misses"
+        start = f"{name[0].upper()}{name[1:]} is {brief(self.score, 3)}, which {verb} the goal."
         end = f"Targets: {joined([str(name) for name in self.targets]) or 'none'}."
         if len(self.pairs) > SCREEN_PAST:
             end += " Pairs were screened, and those that weren't scored count as zero."

@@ -48,4 +48,5 @@ def html(*parts: str | pd.DataFrame) -> str:
         "float_format": lambda v: brief(round(float(v), 12)),
     }
     body = [f"<p>{escape(part)}</p>" if isinstance(part, str) else part.to_html(**options) for part in parts]
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{"".join(body).replace("$", "<span>$</span>")}</div>'
+    inner = "".join(body).replace("$", "<span>$</span>")
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{inner}</div>'

@@ -6,7 +6,11 @@
 __all__ = ['Floats', 'Ints', 'Flags', 'kernel']
 
 # %% ../../nbs/support/03_kernels.ipynb #b2fd7259
+import hashlib
+import inspect
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -20,12 +24,23 @@ Flags: TypeAlias = NDArray[np.bool_]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+_sources = hashlib.sha256()
+
+
+@cache
+def _fingerprint(path: str) -> str:
+    _sources.update(Path(path).read_bytes())
+    return _sources.hexdigest()[:8]
+
+
 def kernel(function: _Function) -> _Function:
     "Compile `function`, which must not allocate."
     options = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+    cached = function.__module__ != "__main__"  # a notebook's cells change too often
+    if cached:
+        function.__qualname__ += f"_{_fingerprint(inspect.getfile(function))}"
     try:
-        # A notebook cell's cache goes stale when another cell changes, so only modules are cached.
-        compiled = numba.njit(cache=function.__module__ != "__main__", **options)(function)
+        compiled = numba.njit(cache=cached, **options)(function)
     except RuntimeError:  # nowhere to write
         compiled = numba.njit(**options)(function)
     return cast(_Function, compiled)
