@@ -247,7 +247,7 @@ def column_of(name: Name, cells: pd.Series, order: Sequence[Any] | None = None, 
         labels = dtype.categories.tolist()
     else:
         labels = [False, True] if boolean else sorted(found, key=str)
-    gaps = cells[cells.isna()] if dtype == np.object_ else ()
+    gaps = cells[cells.isna() & (dtype == np.object_)]
     gap = (gaps.iloc[0],) if len(gaps) and not isinstance(gaps.iloc[0], float) else None
     ordered = order is not None or boolean or bool(getattr(dtype, "ordered", False))
     there = set(found)

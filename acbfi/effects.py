@@ -43,9 +43,9 @@ def _gains(problem: Problem, X: Floats, Z: Floats, sets: Ints) -> tuple[Floats, 
         scores[start : start + size] = problem.guide(
             problem.propagator.apply(rows, A, problem.schema)[0]
         ).score
-    scores = scores.reshape(len(X), -1)
-    own = scores[:, -1]
-    gains = (scores[:, which] - own[:, None]) * problem.goal.sign(own)[:, None]
+    table = scores.reshape(len(X), -1)
+    own = table[:, -1]
+    gains = (table[:, which] - own[:, None]) * problem.goal.sign(own)[:, None]
     return gains.reshape(len(X), len(sets), len(Z)), own, len(members)
 
 # %% ../nbs/08a_effects.ipynb #014cf9d5

@@ -32,7 +32,7 @@ class Design:
         blocks = []
         for j, centre, numeric in zip(self.parents, self.centres, self.numeric, strict=True):
             block = _expand(X[:, j], numeric, len(centre))
-            known = ~np.isnan(X[:, j]) if numeric else block.any(axis=1)
+            known = ~np.isnan(X[:, j]) if numeric else np.asarray(block.any(axis=1))
             blocks.append(np.where(known[:, None], block - centre, 0.0))
         return np.hstack(blocks)
 

@@ -137,7 +137,7 @@ def _try(steps: Steps, schema: Schema, row: Floats, j: int, values: Floats) -> F
 
 def _candidates(feature: Feature, seen: Floats, special: Floats) -> Iterator[tuple[Floats, bool]]:
     "Values to try, from the most ambitious down, and whether they would make the feature smooth."
-    column, few = feature.column, feature.profile.few if feature.profile.few is not None else []
+    column, few = feature.column, feature.profile.few if feature.profile.few is not None else np.empty(0)
     if isinstance(column, Numbers):
         ends = np.append(feature.profile.quantiles[[0, -1]], feature.bounds)
         low, high = ends[np.isfinite(ends)].min(), ends[np.isfinite(ends)].max()
@@ -147,7 +147,7 @@ def _candidates(feature: Feature, seen: Floats, special: Floats) -> Iterator[tup
                 column.nearest(np.concatenate([inside, special, [low - margin, high + margin]]))
             )
             yield values[(values >= low - margin) & (values <= high + margin)], True
-    for extra in (feature.grid, []):
+    for extra in (feature.grid, np.empty(0)):
         if len(extra) <= _MOST_LISTED:
             yield np.unique(np.concatenate([seen, few, extra])), False
 

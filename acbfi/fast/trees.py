@@ -85,7 +85,8 @@ _LESS, _CATEGORY_SPLIT = 2, 2  # Treelite's codes
 
 
 def _from_treelite(model: Any, single: bool, precision: float) -> Reading:
-    header, blocks, roots, sets, offset = model.get_header_accessor(), [], [], {}, 0
+    header, blocks, roots, offset = model.get_header_accessor(), [], [], 0
+    sets: dict[int, tuple[Ints, bool]] = {}
     for number in range(model.num_tree):
         get = model.get_tree_accessor(number).get_field
         left, right, values = get("cleft") + offset, get("cright") + offset, get("leaf_value")
@@ -141,8 +142,8 @@ def _xgboost(estimator: Any, sparse: bool) -> Reading:
     if (best := booster.attr("best_iteration")) is not None:
         booster = booster[: int(best) + 1]
     reading = _from_treelite(treelite.frontend.from_xgboost(booster), True, _SINGLE)
-    for value in {estimator.missing, 0.0 if sparse else None} - {None}:
-        if not np.isnan(value):
+    for value in {estimator.missing, 0.0 if sparse else np.nan}:
+        if value is not None and not np.isnan(value):
             ends = _last_left(np.full(2, np.float32(value), dtype=float), np.array([True, False]), True)
             reading = with_hole(reading, *ends)
     return reading
