@@ -15,6 +15,7 @@ from .diagnosis import REFERENCES
 from .effects import batch_size
 from .outcome import Results, Status, blank
 from .problem import Problem
+from .search.baselines import UNTARGETED, ShapTargeted, Wachter
 from .search.beam import Beam
 from .search.exact import exact
 from .search.general import General
@@ -29,7 +30,9 @@ from .verifying import verify
 METHODS: dict[str, Search | None] = {
     "auto": None,
     "igbs": Beam(),
-    "untargeted": Beam(prune=False, order=False),
+    "untargeted": UNTARGETED,
+    "wachter": Wachter(),
+    "shap": ShapTargeted(),
 }
 
 

@@ -7,6 +7,7 @@ __all__ = ['Beam']
 
 # %% ../../nbs/search/02_beam.ipynb #32e655c4
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
@@ -31,6 +32,11 @@ class Beam:
     graph: bool = True  # Propagate through the SCM
     width: int = 5
     budget: int = 500  # Model evaluations
+
+    def __post_init__(self) -> None:
+        for name, value in (("width", self.width), ("budget", self.budget)):
+            if not isinstance(value, Integral) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
     @property
     def name(self) -> str:
@@ -79,9 +85,11 @@ class Beam:
             best = np.lexsort((-np.array([candidates[branch] for branch in branches]), rank))[: self.width]
             beam = [branches[b] for b in best if np.isfinite(rank[b])]
 
-    def __call__(self, problem: Problem, X: Floats) -> Proposal:
-        effects = self.diagnose(problem, X)
+    def search(self, problem: Problem, X: Floats, effects: Effects | None) -> Proposal:
         diagnosed = None if effects is None else effects.evaluations
         return in_rounds(
             problem, X, lambda person: self.rounds(problem, person, effects), diagnosed=diagnosed
         )
+
+    def __call__(self, problem: Problem, X: Floats) -> Proposal:
+        return self.search(problem, X, self.diagnose(problem, X))
