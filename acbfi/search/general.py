@@ -8,16 +8,168 @@ __all__ = ['General']
 # %% ../../nbs/search/03_general.ipynb #bcf7e3b0
 from dataclasses import dataclass
 
+import numpy as np
+
+from ..diagnosis import REFERENCES
+from ..effects import Effects, effects_of
 from ..problem import Problem
 from .beam import Beam
-from .rounds import Proposal
-from ..support.kernels import Floats
+from .rounds import Person, Proposal, Rounds, in_rounds
+from .steps import Steps, neighbours, setting, shrunk, steps_of
+from ..support.kernels import Floats, Ints
 
 # %% ../../nbs/search/03_general.ipynb #dc79b1d4
+class _Trials:
+    "The allowed plans that have been scored for one person."
+
+    def __init__(self, steps: Steps, person: Person, start: float, limit: int) -> None:
+        self.steps, self.person, self.start, self.limit = steps, person, start, limit
+        tried = person.history()
+        plans = steps.snap(tried.actions)
+        allowed = ~((steps.actions(plans) != tried.actions) & ~np.isnan(tried.actions)).any(axis=1)
+        # Values off the step grid can guide the search, but can't be its answer.
+        self.plans, self.tried = plans[allowed], tried.take(allowed)
+        person.log[:] = [self.tried]
+        self.seen = {plan.tobytes() for plan in self.plans} | {np.zeros(len(person.x), np.int64).tobytes()}
+        best = np.lexsort((-tried.progress.round(9), np.where(tried.met, tried.cost, np.inf)))
+        self.leads = plans[best[:20]]
+
+    @property
+    def left(self) -> int:
+        "Evaluations still to spend."
+        return self.limit - self.person.evaluations
+
+    @property
+    def budget(self) -> float:
+        "What a plan's objective must be under, to be the best so far."
+        objective = self.tried.objective(self.steps.problem.lever_penalty)
+        return float(objective.min(where=self.tried.met, initial=np.inf)) - 1e-9
+
+    def try_(self, plans: Ints) -> Rounds:
+        "Score those of `plans` that are new and under the budget, while evaluations last."
+        plans = plans[self.steps.objective(plans) < self.budget] if len(plans) else plans
+        new = {key: i for i, plan in enumerate(plans) if (key := plan.tobytes()) not in self.seen}
+        if len(plans := plans[list(new.values())[: max(self.left, 0)]]):
+            self.seen.update(new)
+            yield from self.person.try_(self.steps.actions(plans))
+            self.plans, self.tried = np.vstack([self.plans, plans]), self.person.history()
+            self.person.log[:] = [self.tried]
+
+    def _level(self, progress: Floats) -> Floats:
+        if not self.steps.problem.goal.numeric:
+            progress = progress / np.maximum(1 - progress, 1e-12)
+        # Rounded, so that a model's last digits, which can vary with the batch, don't break ties.
+        return np.log(progress).round(6)
+
+    def promise(self) -> Floats:
+        "The objective at which each plan would just meet the goal."
+        problem, tried = self.steps.problem, self.tried
+        enough = tried.progress.min(
+            where=tried.met, initial=1 if problem.goal.numeric else problem.goal.interval[0]
+        )
+        start, goal = self._level(np.array([self.start, enough]))
+        gain, need = self._level(tried.progress) - start, max(goal - start, 1e-6)
+        stretch = need / np.maximum(gain, 1e-9 * need)
+        stretch = np.where(tried.met, np.clip(stretch, 0.8, 1), np.maximum(stretch, 1))
+        return tried._replace(cost=np.maximum(tried.cost, 1e-9) * stretch).objective(problem.lever_penalty)
+
+    def pick(self, order: Ints, done: set[bytes], count: int) -> list[Ints]:
+        "The first `count` plans in `order` that are the best with their levers and directions, and not yet `done`."
+        kinds, chosen = set(), []
+        for plan in self.plans[order[:300]]:
+            if (kind := np.sign(plan).tobytes()) not in kinds and plan.tobytes() not in done and plan.any():
+                done.add(plan.tobytes())
+                chosen.append(plan)
+                if len(chosen) == count:
+                    break
+            kinds.add(kind)
+        return chosen
+
+# %% ../../nbs/search/03_general.ipynb #73fc33e5
+_SCANNED, _PAIRED = 60, 10  # Rays that are tried alone, and that are added to other plans
+_DISTANCES = np.array([1, 0.75, 0.5, 0.3, 0.15])
+
+
+def _scan(trials: _Trials, rays: Ints) -> Ints:
+    nothing = np.zeros((len(rays), len(trials.steps.x)), np.int64)
+    lever, first, last = rays[:, 0], rays[:, 1:2], trials.steps.fill(nothing, rays, trials.budget).sum(axis=1)
+    distances = np.rint(first + (last[:, None] - first) * _DISTANCES).astype(np.int64)
+    return setting(nothing[0], lever.repeat(len(_DISTANCES)), distances.ravel())
+
+
+def _by_promise(trials: _Trials, rays: Ints) -> Ints:
+    "`rays`, with those that did best alone first."
+    alone = np.count_nonzero(trials.plans, axis=1) == 1
+    along = trials.plans[alone][:, rays[:, 0]] * np.sign(rays[:, 1])
+    on = (along >= np.abs(rays[:, 1])) & (along <= np.abs(rays[:, 2]))
+    best = np.where(on, trials.promise()[alone, None], np.inf).min(axis=0, initial=np.inf)
+    return rays[np.argsort(np.minimum(best, 1e6), kind="stable")]
+
+
+def _scatter(trials: _Trials, rays: Ints, rng: np.random.Generator, count: int = 150) -> Ints:
+    steps, budget = trials.steps, trials.budget
+    plans, penalty = np.zeros((count, len(steps.x)), np.int64), steps.problem.lever_penalty
+    most = max(1, int(min(steps.problem.max_levers, len(rays), max(budget, 0) / max(penalty, 1e-9))))
+    sizes = rng.integers(min(2, most), most + 1, count)
+    for left in range(most, 0, -1):
+        drawn = rays[(len(rays) * rng.random(count) ** 2).astype(np.int64)]  # better rays more often
+        lever, first = drawn[:, 0], drawn[:, 1]
+        last = steps.fill(plans, drawn, budget - (left - 1) * penalty)[np.arange(count), lever]
+        share = 1 if left == 1 and budget < np.inf else np.minimum(1.2 * rng.random(count), 1)
+        further = setting(plans, lever, np.rint(first + (last - first) * share).astype(np.int64))
+        plans = np.where(sizes[:, None] >= left, further, plans)
+    return plans
+
+
+def _refine(trials: _Trials, levers: Ints) -> Rounds:
+    steps, rng = trials.steps, np.random.default_rng(trials.steps.problem.random_state)
+    if not len(rays := steps.rays(levers)):
+        return
+    yield from trials.try_(trials.leads)
+    yield from trials.try_(_scan(trials, rays[:_SCANNED]))
+    rays, misses = _by_promise(trials, rays), 0
+    smallest: set[bytes] = set()
+    explored: set[bytes] = set()
+    while trials.left > 0 and misses < (2 if trials.budget < np.inf else 10):
+        budget, tried, promise = trials.budget, trials.tried, trials.promise()
+        working = np.flatnonzero(tried.met)
+        working = working[np.argsort(tried.objective(steps.problem.lever_penalty)[working], kind="stable")]
+        order = np.argsort(promise if len(working) else -tried.progress.round(9), kind="stable")
+        order = order[promise[order] < 1.3 * budget] if len(working) else order[:30]
+        if plans := trials.pick(working[:1], smallest, 1):
+            yield from trials.try_(shrunk(steps, plans[0]))
+        elif plans := trials.pick(working[:1], explored, 1) + trials.pick(order, explored, 2):
+            yield from trials.try_(
+                np.vstack([neighbours(steps, plan, rays[:_PAIRED], budget) for plan in plans])
+            )
+        else:
+            yield from trials.try_(_scatter(trials, rays, rng))
+            misses += trials.budget == budget
+
+
 @dataclass(frozen=True)
 class General:
+    "The default search for a model that can't be read."
+
+    evaluations: int = 1500  # The most rows to score for one person, after the diagnosis
     name: str = "general"
     graph: bool = True
 
+    def _rounds(self, problem: Problem, person: Person, effects: Effects, start: float) -> Rounds:
+        yield from Beam(budget=min(Beam.budget, self.evaluations)).rounds(problem, person, effects)
+        levers = np.flatnonzero(effects.levers[person.place])
+        levers = levers[np.argsort(-effects.score[person.place, levers].round(9), kind="stable")]
+        yield from _refine(_Trials(steps_of(problem, person.x), person, start, self.evaluations), levers)
+
     def __call__(self, problem: Problem, X: Floats) -> Proposal:
-        return Beam()(problem, X)
+        effects, starts = (
+            effects_of(problem, X, problem.sample[:REFERENCES]),
+            problem.judge(X, final=False).progress,
+        )
+        return in_rounds(
+            problem,
+            X,
+            lambda person: self._rounds(problem, person, effects, starts[person.place]),
+            problem.lever_penalty,
+            effects.evaluations + 1,
+        )
