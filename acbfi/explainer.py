@@ -21,13 +21,14 @@ from .model import goal_of, unwrap
 from .outcome import Outcome, Results, Settings, Status, concatenated
 from .plan import Plan
 from .plans import Plans
+from .population import Population, diagnose_all
 from .problem import Problem, pose
 from .schema import Rows, read_row, read_rows
 from .search.rounds import Search
 from .solving import search_of, solve
 from .support.display import brief, counted, html
 from .support.names import Name, as_tuple
-from .verifying import try_actions
+from .verifying import screened, try_actions
 
 # %% ../nbs/12_explainer.ipynb #8fb60a10
 class Explainer:
@@ -74,6 +75,15 @@ class Explainer:
     ) -> Diagnosis:
         "Why the model scores `row` as it does: each feature's causal effect, alone and in pairs."
         return diagnose(self._problem, read_row(self._problem.schema, row), reference)
+
+    def diagnose_many(
+        self,
+        rows: pd.DataFrame,
+        reference: int | pd.DataFrame = REFERENCES,
+    ) -> Population:
+        "Every row's diagnosis, and a summary by feature. A row that can't be read or scored is skipped and listed."
+        read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
+        return diagnose_all(self._problem, read, reference)
 
     def prescribe(
         self,

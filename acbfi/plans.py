@@ -13,6 +13,7 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
+from .audit import audit
 from .columns import Numbers
 from .outcome import Outcome, Status
 from .plan import Plan
@@ -76,6 +77,13 @@ class Plans(Sequence[Plan]):
     def counterfactuals(self) -> pd.DataFrame:
         "Everyone's row afterwards. A person with no plan keeps their own."
         return self._outcome.schema.frame(self._outcome.results.after, self._outcome.index)
+
+    def audit(
+        self,
+        by: Any,  # A feature's name, a Series with the rows' index, or one label per row
+    ) -> pd.DataFrame:
+        "For each group, the share with a plan, the share proved to have none, and the cost, with 95% intervals."
+        return audit(self._outcome, by)
 
     def __repr__(self) -> str:
         counts = np.bincount(self._outcome.results.status, minlength=len(Status))
