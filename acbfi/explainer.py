@@ -20,9 +20,10 @@ from .domain import Domain, Lever
 from .model import goal_of, unwrap
 from .outcome import Outcome, Results, Settings, Status, concatenated
 from .plan import Plan
-from .plans import Plans
+from .plans import Plans, outcome_of
 from .population import Population, diagnose_all
 from .problem import Problem, pose
+from .rechecking import recheck
 from .schema import Rows, read_row, read_rows
 from .search.rounds import Search
 from .solving import search_of, solve
@@ -155,6 +156,13 @@ class Explainer:
         problem, settings = self._pose(rows, None, (), None)
         results = _raising(try_actions(problem, rows.X[0], actions))
         return Plan(_outcome(results, rows, replace(settings, method="what_if")), problem)
+
+    def verify(
+        self,
+        plans: Plan | Plans,  # Made by any explainer, or loaded from a file
+    ) -> pd.DataFrame:
+        "Whether each plan holds under this explainer's models, graph, limits and goal, and if not, why."
+        return recheck(self._problem, outcome_of(plans))
 
     def _pose(
         self, rows: Rows, search: Search | None, exclude: Iterable[Name], levers: Mapping[Name, Lever] | None
