@@ -15,14 +15,14 @@ from ..effects import Effects, effects_of
 from ..problem import Problem
 from .beam import Beam
 from .rounds import Person, Proposal, Rounds, in_rounds
-from .steps import Steps, neighbours, setting, shrunk, steps_of
+from .steps import StepGrid, around, neighbours, setting, shrunk, steps_of
 from ..support.kernels import Floats, Ints
 
 # %% ../../nbs/search/03_general.ipynb #dc79b1d4
 class _Trials:
     "The allowed plans that have been scored for one person."
 
-    def __init__(self, steps: Steps, person: Person, start: float, limit: int) -> None:
+    def __init__(self, steps: StepGrid, person: Person, start: float, limit: int) -> None:
         self.steps, self.person, self.start, self.limit = steps, person, start, limit
         tried = person.history()
         plans = steps.snap(tried.actions)
@@ -36,8 +36,8 @@ class _Trials:
 
     @property
     def left(self) -> int:
-        "Evaluations still to spend."
-        return self.limit - self.person.evaluations
+        "Evaluations still to spend. Some are kept back until there is a plan to shrink."
+        return self.limit - self.person.evaluations - (0 if self.tried.met.any() else self.limit // 8)
 
     @property
     def budget(self) -> float:
@@ -86,11 +86,13 @@ class _Trials:
         return chosen
 
 # %% ../../nbs/search/03_general.ipynb #73fc33e5
-_SCANNED, _PAIRED = 60, 10  # Rays that are tried alone, and that are added to other plans
+_SCANNED = 400  # The most evaluations for levers alone
+_PAIRED = 10  # Rays that are swapped into other plans, or added to them
 _DISTANCES = np.array([1, 0.75, 0.5, 0.3, 0.15])
 
 
 def _scan(trials: _Trials, rays: Ints) -> Ints:
+    rays = rays[np.minimum(np.abs(rays[:, 2] - rays[:, 1]) + 1, len(_DISTANCES)).cumsum() <= _SCANNED]
     nothing = np.zeros((len(rays), len(trials.steps.x)), np.int64)
     lever, first, last = rays[:, 0], rays[:, 1:2], trials.steps.fill(nothing, rays, trials.budget).sum(axis=1)
     distances = np.rint(first + (last[:, None] - first) * _DISTANCES).astype(np.int64)
@@ -111,8 +113,11 @@ def _scatter(trials: _Trials, rays: Ints, rng: np.random.Generator, count: int =
     plans, penalty = np.zeros((count, len(steps.x)), np.int64), steps.problem.lever_penalty
     most = max(1, int(min(steps.problem.max_levers, len(rays), max(budget, 0) / max(penalty, 1e-9))))
     sizes = rng.integers(min(2, most), most + 1, count)
+    # A ray is drawn more often if it did well, and if it holds more of its lever's values.
+    odds = (np.abs(rays[:, 2] - rays[:, 1]) + 1) / (steps.high - steps.low)[rays[:, 0]]
+    odds /= np.sqrt(np.arange(len(rays)) + 2)
     for left in range(most, 0, -1):
-        drawn = rays[(len(rays) * rng.random(count) ** 2).astype(np.int64)]  # better rays more often
+        drawn = rng.choice(rays, count, p=odds / odds.sum())
         lever, first = drawn[:, 0], drawn[:, 1]
         last = steps.fill(plans, drawn, budget - (left - 1) * penalty)[np.arange(count), lever]
         share = 1 if left == 1 and budget < np.inf else np.minimum(1.2 * rng.random(count), 1)
@@ -126,24 +131,27 @@ def _refine(trials: _Trials, levers: Ints) -> Rounds:
     if not len(rays := steps.rays(levers)):
         return
     yield from trials.try_(trials.leads)
-    yield from trials.try_(_scan(trials, rays[:_SCANNED]))
-    rays, misses = _by_promise(trials, rays), 0
+    yield from trials.try_(_scan(trials, rays))
+    rays, misses, two_sided = _by_promise(trials, rays), 0, np.isfinite(steps.problem.goal.interval).all()
     smallest: set[bytes] = set()
     explored: set[bytes] = set()
-    while trials.left > 0 and misses < (2 if trials.budget < np.inf else 10):
+    while trials.left > 0 and misses < (4 if trials.budget < np.inf else 10):
         budget, tried, promise = trials.budget, trials.tried, trials.promise()
         working = np.flatnonzero(tried.met)
         working = working[np.argsort(tried.objective(steps.problem.lever_penalty)[working], kind="stable")]
         order = np.argsort(promise if len(working) else -tried.progress.round(9), kind="stable")
-        order = order[promise[order] < 1.3 * budget] if len(working) else order[:30]
+        closer = tried.progress > trials.start * (1 + 1e-9)
+        order = order[promise[order] < 1.3 * budget] if len(working) else order[closer[order]][:20]
         if plans := trials.pick(working[:1], smallest, 1):
             yield from trials.try_(shrunk(steps, plans[0]))
         elif plans := trials.pick(working[:1], explored, 1) + trials.pick(order, explored, 2):
-            yield from trials.try_(
-                np.vstack([neighbours(steps, plan, rays[:_PAIRED], budget) for plan in plans])
-            )
+            near = [around(steps, plan) for plan in plans if two_sided or not len(working)]
+            near += [neighbours(steps, plan, rays[:_PAIRED], budget) for plan in plans]
+            yield from trials.try_(np.vstack(near))
         else:
             yield from trials.try_(_scatter(trials, rays, rng))
+            if len(trials.plans) == len(promise):  # every draw had been tried already
+                return
             misses += trials.budget == budget
 
 
