@@ -17,6 +17,7 @@ import pandas as pd
 from .columns import Numbers
 from .domain import Domain, Lever
 from .features import Features, features_of
+from .graph_check import GraphCheck, check_graph
 from .mechanisms import fit_mechanisms
 from .propagation import Propagator
 from .schema import Rows, as_frame, read_row, read_rows, schema_of
@@ -62,14 +63,14 @@ class SCM:
         return self
 
     @property
-    def _features(self) -> Features:
+    def _fitted(self) -> Propagator:
         if not hasattr(self, "propagator"):
             raise ValueError("This SCM is not fitted: call its fit method first.")
-        return self.propagator.features
+        return self.propagator
 
     def _read(self, rows: Any) -> Rows:
         read = read_row if isinstance(rows, pd.Series | Mapping) else read_rows
-        return read(self._features.schema, rows).checked()
+        return read(self._fitted.features.schema, rows).checked()
 
     def noise(self, rows: Any) -> pd.DataFrame:
         "How far each numeric child lies from what its parents predict."
@@ -94,11 +95,20 @@ class SCM:
             values = list(values) if pd.api.types.is_list_like(values) else [values]
             if len(values) not in (1, len(A)):
                 raise ValueError(f"{name!r} has {len(values):,} values for {len(A):,} rows.")
-            A[:, j] = [np.nan if pd.isna(v) else self._features.each[j].code(v) for v in values]
+            A[:, j] = [np.nan if pd.isna(v) else self._fitted.features.each[j].code(v) for v in values]
         after = read.schema.frame(self.propagator.apply(read.X, A, read.schema)[0], read.index)
         if isinstance(rows, pd.DataFrame):  # keep the caller's layout, and columns such as an id
             return pd.DataFrame({c: (after if c in after else rows)[c] for c in rows.columns})
         return after
+
+    def check(
+        self,
+        *,
+        alpha: float = 0.05,  # The chance of any false alarm that you accept
+        min_effect: float = 0.1,  # Partial correlations below this don't count
+    ) -> GraphCheck:
+        "Each mechanism's held-out fit, and the independences that the graph implies but the data contradicts."
+        return check_graph(self._fitted, self.sample, self.mechanisms, alpha, min_effect)
 
     def __repr__(self) -> str:
         return f"SCM({', '.join(f'{parent} → {child}' for parent, child in self.edges)})"

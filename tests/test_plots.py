@@ -14,6 +14,7 @@ from matplotlib.text import Text
 from sklearn.tree import DecisionTreeClassifier
 
 from acbfi import SCM, Domain, Explainer, Lever, plots
+from acbfi.cbfi import local_cbfi
 
 ODD = ["$5-$10", "<b>x</b>", r"$\frac$", "_hidden"]
 
@@ -168,6 +169,21 @@ def test_audit(groups):
     table.loc[ODD[1], ["cost", "cost_low", "cost_high"]] = np.nan
     text = drawn(plots.audit(table))
     assert "$5-$10 (1,200)" in text and "2.00 (1.00 to 3.00)" in text
+
+
+@pytest.mark.parametrize("width", [8, 30])
+def test_population_shares_and_check(width):
+    explainer, people, _ = wide(width)
+    X = explainer.scm.propagator.features.schema.frame(explainer.scm.sample)
+    tree = DecisionTreeClassifier(random_state=0).fit(X, explainer.model(X) > 1)
+    check = SCM(explainer.domain.edges[:2] + explainer.domain.edges[3:]).fit(X).check()
+    for plot, result in [
+        (plots.population, explainer.diagnose_many(people)),
+        (plots.cbfi_shares, local_cbfi(tree, people.iloc[0], X)),
+        (plots.cbfi_shares, local_cbfi(explainer.model, people.iloc[0], X)),
+        (plots.graph_check, check),
+    ]:
+        assert ODD[0] in drawn(plot(result, top=30))
 
 
 def test_importing_acbfi_loads_no_plotting_library():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['decomposition', 'cbfi_shares', 'interaction_graph', 'interaction_heatmap', 'population', 'audit', 'causal_graph',
-           'waterfall', 'boundary']
+           'graph_check', 'waterfall', 'boundary']
 
 # %% ../../nbs/plots/06_plots.ipynb #8ccdc4f4
 from acbfi.plots.effects import (
@@ -15,7 +15,7 @@ from acbfi.plots.effects import (
     interaction_heatmap,
     population,
 )
-from .graphs import causal_graph
+from .graphs import causal_graph, graph_check
 from .plans import boundary, waterfall
 
 # %% ../../nbs/plots/06_plots.ipynb #e286e0ef
@@ -27,6 +27,7 @@ _all_ = [
     population,
     audit,
     causal_graph,
+    graph_check,
     waterfall,
     boundary,
 ]
