@@ -6,28 +6,205 @@
 __all__ = ['solve_all']
 
 # %% ../nbs/11c_batches.ipynb #62a222af
-import numpy as np
-from .solving import solve
+import math
+import pickle
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+from uuid import uuid4
 
+import numpy as np
+import pandas as pd
+
+from .columns import Numbers
+from .model import Model, Verdict
 from .outcome import Results, Status, blank
 from .problem import Problem
 from .schema import Rows
 from .search.rounds import Search
+from .solving import solve
+from .support.kernels import Ints
 
 # %% ../nbs/11c_batches.ipynb #40ebfa86
+def _default_size(problem: Problem, exact: bool, share: int) -> int:
+    if not exact:
+        return min(64, share)
+    nodes = sum(len(copy.nodes) for copy in problem.copies)
+    return min(2000, max(16, 10_000_000 // (nodes + 1)), max(share, 100))
+
+
+def _chunks(rows: Rows, people: Ints, size: int) -> list[Ints]:
+    odd = np.zeros(rows.X.shape, dtype=bool)
+    for j, column in enumerate(rows.schema.columns):
+        if isinstance(column, Numbers) and column.whole:
+            odd[:, j] = column.nearest(rows.X[:, j]) != rows.X[:, j]
+    usual = np.asarray(~odd[people].any(axis=1))
+    others, kinds = people[~usual], np.unique(odd[people[~usual]], axis=0, return_inverse=True)[1].ravel()
+    groups = [people[usual], *np.split(others[np.argsort(kinds, kind="stable")], np.bincount(kinds).cumsum())]
+    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+
+# %% ../nbs/11c_batches.ipynb #677cd07f
+_ROWS_PER_CALL = 8192
+
+
+class _Stopped(BaseException):
+    "Not an `Exception`, which would be taken for the model refusing a row."
+
+
+@dataclass(frozen=True, eq=False)
+class _Paced(Model):
+    "A model that is called on slices, and not at all once its run is over."
+
+    run: str = ""
+
+    def judge(self, frame: pd.DataFrame, final: bool = True) -> Verdict:
+        parts = []
+        for start in range(0, len(frame), _ROWS_PER_CALL):
+            if self.run not in _held:
+                raise _Stopped
+            parts.append(
+                super().judge(frame.iloc[start : start + _ROWS_PER_CALL].reset_index(drop=True), final)
+            )
+        return Verdict._make(map(np.concatenate, zip(*parts, strict=True)))
+
+# %% ../nbs/11c_batches.ipynb #01178486
+_Job = tuple[Problem, Search | None]
+_held: dict[str, _Job | bytes] = {}  # By run, in each process
+_opening = threading.Lock()
+
+
+def _job(run: str, parcel: Any) -> _Job:
+    with _opening:
+        if run not in _held:
+            if parcel is None:
+                raise _Stopped
+            _held.clear()  # a local worker does one task at a time, and is kept for later runs
+            _held[run] = parcel.tobytes()
+        if isinstance(job := _held[run], bytes):
+            job = _held[run] = pickle.loads(job)
+    return job
+
+
+def _solve_chunk(run: str, parcel: Any, number: int, cells: bytes) -> tuple[int, Results | None]:
+    try:
+        problem, search = _job(run, parcel)
+        return number, solve(
+            problem, np.frombuffer(cells).reshape(-1, len(problem.schema.columns)).copy(), search
+        )
+    except _Stopped:
+        return number, None
+
+
+@contextmanager
+def _on_cluster(client: Any, run: str, pickled: bytes) -> Iterator[None]:
+    from distributed import WorkerPlugin
+
+    class Courier(WorkerPlugin):
+        def setup(self, worker: Any) -> None:
+            _hold(run, pickled)
+
+        def teardown(self, worker: Any) -> None:
+            _hold(run, None)
+
+    client.register_plugin(Courier(), name=run)
+    try:
+        yield
+    finally:
+        client.unregister_worker_plugin(run)
+
+
+def _hold(run: str, job: _Job | bytes | None) -> None:
+    "Keep `job`, or let go of it. The plugin is pickled by value, so it must reach `_held` through a function."
+    if job is None:
+        _held.pop(run, None)
+    else:
+        _held[run] = job
+
+
+@contextmanager
+def _sent(problem: Problem, search: Search | None, backend: Any, workers: int) -> Iterator[tuple[str, Any]]:
+    "The name of a new run, and the parcel that its tasks need, if any."
+    from joblib import wrap_non_picklable_objects
+
+    run = f"acbfi-{uuid4().hex}"
+    job = replace(problem, models=tuple(_Paced(**vars(model), run=run) for model in problem.models)), search
+    portable = wrap_non_picklable_objects(job, keep_wrapper=False)
+    _hold(run, job)
+    try:
+        if workers == 1 or getattr(backend, "uses_threads", False):
+            yield run, None
+        elif hasattr(backend, "client"):
+            with _on_cluster(backend.client, run, pickle.dumps(portable)):
+                yield run, None
+        else:
+            yield run, np.frombuffer(pickle.dumps(portable), np.uint8)
+    finally:
+        _hold(run, None)
+
+# %% ../nbs/11c_batches.ipynb #57c3785e
+_QUIET_SECONDS = 2
+
+
+def _check_options(n_jobs: Any, chunk_size: Any, progress: Any) -> None:
+    def whole(value: Any) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool)
+
+    if n_jobs is not None and (not whole(n_jobs) or n_jobs == 0):
+        raise ValueError(f"n_jobs must be a number of workers, or -1 for one per core, not {n_jobs!r}.")
+    if chunk_size is not None and (not whole(chunk_size) or chunk_size < 1):
+        raise ValueError(f"chunk_size must be a whole number of at least 1, not {chunk_size!r}.")
+    if not isinstance(progress, bool | np.bool_):
+        raise TypeError(f"progress must be True or False, not {progress!r}.")
+
+
+def _bar(total: int, shown: bool) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # without ipywidgets, the bar is text
+        from tqdm.auto import tqdm
+    return tqdm(total=total, desc="Plans", unit=" rows", delay=_QUIET_SECONDS, disable=not shown)
+
+
 def solve_all(
     problem: Problem,
     rows: Rows,
     search: Search | None,
-    n_jobs: int | None,
-    chunk_size: int | None,
-    progress: bool,
+    n_jobs: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
 ) -> Results:
+    "What `solve` gives for each of `rows`, or `invalid_row` for those that couldn't be read."
+    from joblib import Parallel, delayed, effective_n_jobs, parallel_config
+    from joblib.parallel import get_active_backend
+
+    _check_options(n_jobs, chunk_size, progress)
     results = blank(rows.X)
     for i, fault in rows.faults.items():
         results.status[i], results.note[i] = Status.invalid_row, fault
-    readable, size = np.flatnonzero(results.status != Status.invalid_row), chunk_size or 2000
-    for start in range(0, len(readable), size):
-        chunk = readable[start : start + size]
-        results.put(chunk, solve(problem, rows.X[chunk], search))
+    people, exact = (
+        np.flatnonzero(results.status != Status.invalid_row),
+        search is None and not problem.obstacle,
+    )
+    with parallel_config() as config:
+        prefer = config["prefer"] if isinstance(config["prefer"], str) else "threads" if exact else None
+        # joblib forgets a configured n_jobs when threads are preferred, so it is passed on by hand.
+        n_jobs = n_jobs or (config["n_jobs"] if isinstance(config["n_jobs"], int) else None)
+    backend, workers = get_active_backend(prefer)[0], effective_n_jobs(n_jobs)
+    share = math.ceil(len(people) / workers) or 1
+    chunks = _chunks(rows, people, chunk_size or _default_size(problem, exact, share))
+    parallel = Parallel(workers, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=0)
+    with (
+        _sent(problem, search, backend, workers) as (run, parcel),
+        _bar(len(people), progress and len(chunks) > 1) as bar,
+    ):
+        tasks = (
+            delayed(_solve_chunk)(run, parcel, k, rows.X[chunk].tobytes()) for k, chunk in enumerate(chunks)
+        )
+        with closing(parallel(tasks)) as answers:
+            for number, answer in answers:
+                results.put(chunks[number], answer)
+                bar.update(len(chunks[number]))
     return results

@@ -1,0 +1,139 @@
+"""The general search against brute force through the real model, and on the cases that make it hard."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVC, SVR
+from test_exactness import make_world
+
+from acbfi import Domain, Explainer, Lever, datasets
+
+KINDS = ["binary", "multiclass", "interval", "flat", "challenged"]
+SQUARE = pd.DataFrame(np.random.default_rng(0).integers(0, 101, (400, 4)), columns=list("abcd"))
+ORIGIN = dict.fromkeys("abcd", 10)
+
+
+def make_case(kind, seed):
+    world, domain, y = make_world(np.random.default_rng([seed, KINDS.index(kind)]), categories=seed % 2)
+    X, labels = world.X, (y > y.median()).astype(int)
+
+    def fit(estimator, target):
+        text, numbers = ["job", "grade"] * (seed % 2), make_pipeline(SimpleImputer(), StandardScaler())
+        encode = make_column_transformer((OneHotEncoder(), text), remainder=numbers, sparse_threshold=0)
+        return make_pipeline(encode, estimator).fit(X, target)
+
+    if kind == "interval":
+        model = fit(SVR(), y)
+        low, high = np.quantile(model.predict(X), [0.65, 0.75])
+        explainer = Explainer(model, X, domain, desired=(low, high), max_levers=2)
+        return world, explainer, lambda rows: pd.Series(model.predict(rows)).between(low, high).to_numpy()
+    models = [fit(SVC(), pd.qcut(y, 3, labels=False) if kind == "multiclass" else labels)]
+    models += [fit(SVC(gamma=0.5), labels)] if kind == "challenged" else []
+    if kind == "flat":
+        explainer = Explainer(models[0].predict, X, domain, desired=(1, None), max_levers=2)
+    else:
+        explainer = Explainer(models[0], X, domain, desired=1, max_levers=2, challengers=models[1:])
+    return world, explainer, lambda rows: np.all([model.predict(rows) == 1 for model in models], axis=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_plans_follow_the_rules_and_come_close_to_brute_force(kind):
+    gaps = []
+    for seed in range(4):
+        world, explainer, meets = make_case(kind, seed)
+        rows = world.X[~meets(world.X)].head(2)
+        for i, plan in enumerate(explainer.prescribe_many(rows)):
+            row = rows.iloc[[i]]
+            best = world.best(row, meets, 2, 0.5)
+            assert plan.success == (best < np.inf) and plan.status != "optimal" and plan.evaluations <= 1500
+            if plan.success:
+                after, cost = world.play(row, [plan.actions])
+                assert meets(after)[0] and plan.cost == pytest.approx(cost[0]) and len(plan.actions) <= 2
+                assert all(value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items())
+                gaps.append((plan.cost + 0.5 * len(plan.actions)) / best - 1)
+    assert len(gaps) >= 3 and min(gaps) > -1e-9 and np.mean(gaps) < 0.02
+
+
+@pytest.fixture(scope="module")
+def diabetes():
+    data = datasets.load("diabetes")
+    X, y = data.X[:250], data.y[:250]
+    model = make_pipeline(StandardScaler(), SVC()).fit(X, y)
+    return model, X, data.paper_domain, X[model.predict(X) == 1].head(8)
+
+
+def test_a_row_gets_the_same_plan_in_any_batch_and_rounds_are_shared(diabetes):
+    model, X, domain, rows = diabetes
+    calls = []
+    explainer = Explainer(lambda f: calls.append(1) or model.decision_function(f), X, domain, desired=(None, 0))
+    alone, counts = [], []
+    for i in range(len(rows)):
+        calls.clear()
+        alone.append(explainer.prescribe(rows.iloc[[i]]))
+        counts.append(len(calls))
+    calls.clear()
+    assert list(explainer.prescribe_many(rows[::-1])) == alone[::-1]
+    assert len(calls) <= max(counts) + 5
+
+
+def test_it_never_does_worse_than_the_beam_on_allowed_values(diabetes):
+    model, X, domain, rows = diabetes
+    steps = Explainer(model, X, domain, desired=0).features.query("role == 'lever'").step
+    levers = {name: Lever(step=step) for name, step in steps.items()}  # a given step binds the beam too
+    explainer = Explainer(model, X, Domain(domain.edges, domain.immutable, levers=levers), desired=0)
+    ours, beam = (explainer.prescribe_many(rows, method).to_frame() for method in ("auto", "igbs"))
+    assert beam.success.all() and (ours.cost + ours.n_actions / 2 <= beam.cost + beam.n_actions / 2).all()
+
+
+def test_it_hits_a_narrow_interval_on_a_fine_grid():
+    domain = Domain(immutable=list("bcd"), levers={"a": Lever(step=0.001)})
+    explainer = Explainer(lambda rows: rows.a**2, SQUARE.astype(float), domain, desired=(2000, 2000.5))
+    assert explainer.prescribe(ORIGIN).actions == {"a": 44.722}
+
+
+def test_it_climbs_to_a_goal_that_the_beam_misses():
+    distance = lambda rows: (rows.a - 31) ** 2 + (rows.b - 69) ** 2 + (rows.c - 51) ** 2  # noqa: E731
+    explainer = Explainer(distance, SQUARE, desired=(None, 0))
+    assert not explainer.prescribe(ORIGIN, "igbs").success
+    assert explainer.prescribe(ORIGIN).actions == {"a": 31, "b": 69, "c": 51}
+
+
+def test_a_flat_score_that_needs_three_levers_at_once():
+    rule = lambda rows: (rows.a >= 63) & (rows.c >= 47) & (rows.d >= 55)  # noqa: E731
+    assert Explainer(rule, SQUARE, desired=(1, None)).prescribe(ORIGIN).actions == {"a": 63, "c": 47, "d": 55}
+
+
+def test_it_uses_a_cheap_lever_outside_the_target_set():
+    score = lambda rows: rows.a + rows.b + rows.c + rows.d / 5  # noqa: E731
+    explainer = Explainer(score, SQUARE, Domain(levers={"d": Lever(weight=0.01)}), desired=(45, None))
+    assert "d" not in explainer.diagnose(ORIGIN).targets
+    assert explainer.prescribe(ORIGIN).actions == {"d": 75}
+
+
+def test_alternatives_avoid_the_levers_of_earlier_plans():
+    score = lambda rows: 3 * rows.a + 2 * rows.b + np.minimum(rows.c, 50) + np.minimum(rows.d, 50)  # noqa: E731
+    plans = Explainer(score, SQUARE, desired=(130, None)).alternatives(ORIGIN, n=5)
+    assert [set(plan.actions) for plan in plans] == [{"a"}, {"b"}, {"c", "d"}]
+    assert plans[1].actions == {"b": 40} and sum(plans[2].actions.values()) == 80
+
+
+def test_one_category_among_hundreds():
+    X = pd.DataFrame({"town": [f"town {i % 300}" for i in range(900)], "a": np.arange(900)})
+    explainer = Explainer(lambda rows: (rows.town == "town 277") | (rows.a > 880), X, desired=(1, None))
+    assert explainer.prescribe(X.iloc[0]).actions == {"town": "town 277"}
+
+
+def test_an_unreachable_goal_stops_within_the_limit():
+    plan = Explainer(lambda rows: np.sin(rows).sum(axis=1), SQUARE, desired=(5, None)).prescribe(ORIGIN)
+    assert plan.status == "not_found" and 0 < plan.evaluations <= 1500
+
+
+def test_two_hundred_levers():
+    X = pd.DataFrame(np.random.default_rng(0).integers(0, 21, (300, 200))).add_prefix("x")
+    score = lambda rows: np.minimum(rows.x17, 9) + np.minimum(rows.x150, 12) + rows.x3 / 100  # noqa: E731
+    plan = Explainer(score, X, desired=(21, None)).prescribe(dict.fromkeys(X, 0))
+    assert plan.actions == {"x17": 9, "x150": 12} and plan.evaluations <= 1500
