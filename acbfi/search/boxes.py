@@ -206,13 +206,15 @@ def _narrow(reach: Reach, bench: Bench, axes: int, span: Ints, fixed: Floats, sp
                 low, high = boxes[e, np.uint32(2 * axis.mover)], boxes[e, np.uint32(2 * axis.mover + 1)]
                 touches &= (low < axis.high) & (high >= axis.low)
                 holds &= (low < axis.near) & (high >= axis.near)
-                extra += axis.rate * max(max(low - axis.near, axis.near - high), 0.0)
+                gap = low - axis.near if low - axis.near > axis.near - high else axis.near - high
+                extra += axis.rate * (gap if gap > 0 else 0.0)
             keep, value = touches & (extra <= spare), leaves[e].value
             lists[out] = e
             i, out = i + one, out + np.uint64(keep)
             high, low = value if keep else -np.inf, value if keep else np.inf
             pick = e if high > best else pick
-            best, worst, here = max(best, high), min(worst, low), value if holds else here
+            best, worst = high if high > best else best, low if low < worst else worst
+            here = value if holds else here
         if out == first:
             return -1
         if best == worst:
@@ -297,13 +299,8 @@ def _only_one_doubt(space: Space, reach: Reach, bench: Bench, axes: int, start: 
 
 @kernel
 def search_box(space: Space, reach: Reach, bench: Bench, found: Found, x: Floats, size: int) -> None:
-    "Find the cheapest values for `bench.chosen`. The first pending box has its leaves and fixed sums filled in."
+    "Find the cheapest values for `bench.chosen`. The first pending box must be filled in."
     state, axes, penalty = bench.state[0], _lay_axes(space, bench, x, size), size * space.penalty
-    for k in range(size):
-        bench.ranges[0, k, 0], bench.ranges[0, k, 1] = (
-            reach.moves[bench.chosen[k]].first,
-            reach.moves[bench.chosen[k]].last,
-        )
     top = 0
     while top >= 0 and state.work < state.limit:
         box, span, fixed = bench.ranges[top], bench.spans[top], bench.fixed[top]
@@ -323,7 +320,8 @@ def search_box(space: Space, reach: Reach, bench: Bench, found: Found, x: Floats
                 bench.pulls[g, t, 0] = bench.pulls[g, t, 1] = 0.0
         start, spare = span[2], state.budget - least
         stop = _narrow(reach, bench, axes, span, fixed, spare)
-        possible, near_holds, neediest, shortfall = stop >= 0, True, -1, 0.0
+        possible, near_holds, shortfall = stop >= 0, True, 0.0
+        neediest: Any = np.int64(-1)
         for g, demand in enumerate(space.demands):
             _add_slopes(space, bench, x, axes, g, spare)
             near, most = bench.sums[g, 0] + fixed[g], bench.sums[g, 1] + fixed[g]

@@ -82,7 +82,7 @@ def space_of(problem: Problem) -> Space:
 # %% ../../nbs/search/04a_leaves.ipynb #76b36ff6
 _MOVE = np.dtype([("first", "i8"), ("last", "i8"), ("least", "f8"), ("useful", "i8")])
 _LEAF = np.dtype(
-    [("value", "f8"), ("extra", "f8"), ("tree", "i4"), ("demand", "i4"), ("node", "i4"), ("count", "i4")]
+    [("value", "f8"), ("cost", "f8"), ("tree", "i4"), ("demand", "i4"), ("node", "i4"), ("count", "i4")]
 )
 
 
@@ -91,7 +91,7 @@ class Reach(NamedTuple):
 
     moves: Any  # Each move's values are `grid[first : last + 1]`, and it costs at least `least`
     hull: Floats  # By mover: the box of everything within reach
-    leaves: Any  # Each one's `extra` is its cost beyond the least cost of the moves that it needs
+    leaves: Any  # Each one's value, least cost, and count of moves needed
     needs: Ints  # By leaf: those moves, padded with one that doesn't exist
     boxes: Floats  # By leaf: each mover's low and high
     fixed: Floats  # By demand: the part of the sum that can't change
@@ -136,13 +136,13 @@ def collect(space: Space, reach: Reach, x: Floats, size: int, budget: float) -> 
     width, count = len(reach.hull), 0
     for g, demand in enumerate(space.demands):
         fixed = demand.base
-        for j in range(len(x)):
-            fixed += space.slopes[g, j] * x[j] if not np.isnan(x[j]) else 0.0
+        for i in range(len(x)):
+            fixed += space.slopes[g, i] * x[i] if not np.isnan(x[i]) else 0.0
         for tree in range(demand.first, demand.last):
             if count == len(leaves):
                 return -1
             start = count
-            leaves[start].node, leaves[start].count, leaves[start].extra = space.roots[tree], 0, 0.0
+            leaves[start].node, leaves[start].count, leaves[start].cost = space.roots[tree], 0, 0.0
             for i in range(width):
                 boxes[np.uint32(start), np.uint32(i)] = reach.hull[np.uint32(i)]
             for i in range(size):
@@ -151,9 +151,6 @@ def collect(space: Space, reach: Reach, x: Floats, size: int, budget: float) -> 
             while slot < count:
                 e = np.uint32(slot)
                 leaf, at = leaves[e], np.uint32(leaves[e].node)
-                spent = leaf.extra
-                for i in range(leaf.count):
-                    spent += moves[needs[e, i]].least
                 while nodes[at].feature != LEAF:
                     node = nodes[at]
                     j = np.uint32(node.feature)
@@ -172,7 +169,7 @@ def collect(space: Space, reach: Reach, x: Floats, size: int, budget: float) -> 
                     rule = rules[j]
                     paid = max(charge(rule, max(low - now, now - high, 1e-300)), least) if moved else 0.0
                     more = max(charge(rule, max(abs(cut - now), 1e-300)), least) - paid
-                    if spent + more <= budget and leaf.count + new <= size:
+                    if leaf.cost + more <= budget and leaf.count + new <= size:
                         if count == len(leaves):
                             return -1
                         far = np.uint32(count)
@@ -186,7 +183,7 @@ def collect(space: Space, reach: Reach, x: Floats, size: int, budget: float) -> 
                             node.right if up else node.left,
                             leaf.count + new,
                         )
-                        leaves[far].extra = leaf.extra + more - (least if new else 0.0)
+                        leaves[far].cost = leaf.cost + more
                         if new:
                             needs[far, leaf.count] = move
                             moves[move].useful = True
