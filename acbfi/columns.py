@@ -7,6 +7,7 @@ __all__ = ['Cells', 'Faults', 'OTHER', 'Column', 'MAX_CATEGORIES', 'Numbers', 'C
 
 # %% ../nbs/02a_columns.ipynb #a15d9829
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -72,7 +73,9 @@ class Numbers:
     def write(self, values: Floats) -> Cells:
         masked = not isinstance(self.dtype, np.dtype)
         if self.whole and not np.array_equal(self.nearest(values), values, equal_nan=masked):
-            return {self.name: values.copy()}
+            # float32 where it will do, as one float64 column changes a model's arithmetic on all of them
+            narrow = values.astype(np.result_type(self.storage, np.float32))
+            return {self.name: narrow if np.array_equal(narrow, values, equal_nan=True) else values.copy()}
         if masked:
             return {self.name: pd.array(values, dtype=self.dtype)}
         return {self.name: values.astype(self.dtype)}
@@ -115,8 +118,13 @@ class Categories:
                     return new.setdefault(plain(label), len(known) + len(new))
             return np.nan
 
-        labels = cells[self.name] if isinstance(cells[self.name], list) else cells[self.name].tolist()
-        values = np.array([code(i, label) for i, label in enumerate(labels)], dtype=np.float64)
+        labels = cells[self.name]
+        where: Any = slice(None)
+        if len(labels) > 200:  # look each label up once
+            with suppress(TypeError):  # a cell that is no label is reported below
+                where, labels = pd.factorize(labels, use_na_sentinel=False)
+        labels = labels if isinstance(labels, list) else labels.tolist()
+        values = np.array([code(i, label) for i, label in enumerate(labels)], dtype=np.float64)[where]
         if not new:
             return values, self
         return values, replace(self, labels=(*self.labels, *new), seen=self.seen + (False,) * len(new))

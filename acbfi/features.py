@@ -177,7 +177,7 @@ class Feature:
         low, high = self.bounds
         if self.size > MAX_STEPS:
             raise ValueError(
-                f"{name!r} has {self.size:,.0f} steps of {self.step:g} from {low:g} to {high:g}; the limit is "
+                f"{name!r} has {self.size:.3g} steps of {self.step:g} from {low:g} to {high:g}; the limit is "
                 f"{MAX_STEPS:,}. Give it a larger step or narrower bounds, or list it as immutable."
             )
 

@@ -93,7 +93,7 @@ _LIKELIEST = {
 
 def is_stock(estimator: Any) -> bool:
     "Whether `estimator` is a class from a library that we know, rather than the user's own or a subclass."
-    return type(estimator).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm")
+    return type(estimator).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm", "imblearn")
 
 
 def unwrap(estimator: Any) -> tuple[list[Any], Any]:
@@ -102,7 +102,10 @@ def unwrap(estimator: Any) -> tuple[list[Any], Any]:
     while is_stock(estimator):
         if hasattr(estimator, "steps"):
             *before, estimator = (step for _, step in estimator.steps)
-            steps += [step for step in before if step is not None and not isinstance(step, str)]
+            # Samplers act in training only.
+            steps += [
+                step for step in before if hasattr(step, "transform") and not hasattr(step, "fit_resample")
+            ]
         elif hasattr(estimator, "best_estimator_"):
             estimator = estimator.best_estimator_
         elif type(estimator).__name__ == "FrozenEstimator":
@@ -164,6 +167,10 @@ class Model:
             hit = (answer == self.goal.desired).astype(np.float64)
             return hit, hit - 0.5
         answer = answer.astype(np.float64)
+        if answer.ndim == 1 and self.output == "predict_proba":
+            raise ValueError(
+                "predict_proba gave one number per row. Wrap it in a function, with desired=(low, high)."
+            )
         if answer.ndim == 1:
             lead = answer if self.label == 1 else -answer
         else:

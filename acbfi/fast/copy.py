@@ -7,164 +7,21 @@ __all__ = ['leaf_value', 'FastCopy', 'copy_of']
 
 # %% ../../nbs/fast/03_copy.ipynb #142137b0
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..columns import Numbers
-from .encoding import Image, Steps, images_of, locate, steps_of
-from .trees import LEAF, NODE, Link, NotCovered, Reading, read_estimator
+from .encoding import Image, Steps, images_of, plain_steps, steps_of
+from .rewriting import linearise, suits, translate
+from .trees import LEAF, Link, NotCovered, read_estimator
 from ..features import Features
 from ..model import Model, unwrap
 from ..propagation import Propagator
 from ..schema import Schema
 from ..support.kernels import Flags, Floats, Ints, kernel
-
-# %% ../../nbs/fast/03_copy.ipynb #1e6c7d75
-class _Builder:
-    "Appends nodes to an array of them."
-
-    def __init__(self, nodes: Any) -> None:
-        self.blocks, self.size = [nodes], len(nodes)
-
-    def add(self, cut: Any, feature: int, left: Any = 0, right: Any = 0, gap: Any = 0) -> Ints:
-        block = np.empty(np.broadcast(cut, left).size, NODE)
-        for name, values in zip(
-            ("cut", "feature", "left", "right", "gap"), (cut, feature, left, right, gap), strict=True
-        ):
-            block[name] = values
-        self.blocks.append(block)
-        self.size += len(block)
-        return np.arange(self.size - len(block), self.size)
-
-    def switch(self, feature: int, values: Floats, choice: Any, targets: Any, gap: Ints) -> Ints:
-        "Nodes that send `values[i]` to `targets[choice[i]]`, one for each entry of `gap`."
-        starts = np.flatnonzero(np.diff(choice, prepend=-1))
-
-        def build(a: int, b: int) -> Ints:
-            if b - a == 1:
-                return np.asarray(targets[choice[starts[a]]])
-            middle = (a + b) // 2
-            below, above = values[starts[middle] - 1 : starts[middle] + 1]
-            cut = min(below / 2 + above / 2, np.nextafter(above, -np.inf))
-            return self.add(cut, feature, build(a, middle), build(middle, b), gap)
-
-        top = build(0, len(starts))
-        return top if len(starts) > 1 else self.add(np.inf, feature, top, top, gap)
-
-
-def _listing(image: Image, column: Any, k: slice | int) -> tuple[Floats, Floats]:
-    "A listed feature's values and outputs, with every other category standing in as a gap."
-    if isinstance(column, Numbers) or image.gap is None:
-        return image.values, image.table[:, k]
-    codes = np.union1d(image.values, np.clip([image.values - 1, image.values + 1], 0, None))
-    table = np.tile(image.gap, (len(codes), 1))
-    table[np.searchsorted(codes, image.values)] = image.table
-    return codes, table[:, k]
-
-
-def _route(z: Any, cut: Any, gap_left: Any, codes: tuple[Ints, bool] | None = None) -> Any:
-    "Whether the estimator sends `z` left."
-    return np.where(np.isnan(z), gap_left, z <= cut if codes is None else np.isin(z, codes[0]) == codes[1])
-
-
-def _translate(reading: Reading, steps: Steps, schema: Schema, row: Floats, images: list[Image]) -> Any:
-    "The reading's nodes, splitting on features in place of the estimator's columns."
-    old, new = reading.nodes, reading.nodes.copy()
-    builder, fixed = _Builder(new), steps(schema, row[None])[0]
-    owners = {int(out): (j, k) for j, image in enumerate(images) for k, out in enumerate(image.outputs)}
-    order = np.argsort(old["feature"], kind="stable")
-    starts = np.searchsorted(old["feature"][order], np.arange(len(fixed) + 1))
-    in_sets = np.isin(np.arange(len(old)), list(reading.sets))
-    smooth, redirect = {}, np.arange(len(old))
-    for out in np.flatnonzero(np.diff(starts)):
-        at = order[starts[out] : starts[out + 1]]
-        nodes = old[at]
-        gap_left = nodes["gap"] == nodes["left"]
-        j, k = owners.get(int(out), (None, 0))
-        if j is not None and images[j].smooth and not in_sets[at].any():
-            gap = images[j].gap
-            missing = _route(np.nan if gap is None else gap[k], nodes["cut"], gap_left)
-            new["feature"][at], new["gap"][at] = j, np.where(missing, nodes["left"], nodes["right"])
-            if not images[j].unchanged:
-                smooth[j, k] = at
-            continue
-        if j is not None and images[j].smooth:
-            raise NotCovered(f"the model takes the numbers in {schema.names[j]!r} as categories")
-        # Splits that ask the same question share one pattern of runs.
-        questions = np.column_stack([nodes["cut"], gap_left, np.where(in_sets[at], at, -1)])
-        _, first, which = np.unique(questions, axis=0, return_index=True, return_inverse=True)
-        for question, i in enumerate(first):
-            same = at[which.ravel() == question]
-            asks = nodes["cut"][i], gap_left[i], reading.sets.get(int(at[i]))
-            sides = old["right"][same], old["left"][same]
-            if j is None:
-                redirect[same] = sides[int(_route(fixed[out], *asks))]
-                continue
-            (values, z), gap = _listing(images[j], schema.columns[j], k), images[j].gap
-            missing = sides[int(_route(np.nan if gap is None else gap[k], *asks))]
-            redirect[same] = builder.switch(j, values, _route(z, *asks).astype(int), sides, missing)
-    cuts = {key: np.unique(old["cut"][at], return_inverse=True) for key, at in smooth.items()}
-    for key, (found, rising) in locate(
-        steps, schema, row, images, {k: c[0] for k, c in cuts.items()}
-    ).items():
-        at = smooth[key]
-        new["cut"][at] = found[cuts[key][1]]
-        if not rising:
-            new["left"][at], new["right"][at] = old["right"][at], old["left"][at]
-    nodes = np.concatenate(builder.blocks)
-    redirect = np.append(redirect, np.arange(len(old), len(nodes)))
-    while not np.array_equal(redirect, further := redirect[redirect]):
-        redirect = further
-    for side in ("left", "right", "gap"):
-        nodes[side] = redirect[nodes[side]]
-    return nodes, redirect[reading.roots]
-
-# %% ../../nbs/fast/03_copy.ipynb #68bc4ab1
-def _linearise(
-    reading: Reading,
-    weights: Floats,
-    features: Features,
-    fixed: Floats,
-    images: list[Image],
-    precision: float,
-) -> tuple[Any, Ints, Floats, float, float]:
-    "Nodes, roots, slopes, the constant, and the size of the sums involved."
-    builder, roots, slopes = _Builder(np.empty(0, NODE)), [], np.zeros(len(images))
-    unowned = np.setdiff1d(np.arange(len(fixed)), np.concatenate([image.outputs for image in images]))
-    base = reading.base + float(fixed[unowned] @ weights[unowned])
-    size = abs(reading.base) + float(np.abs(fixed * weights).sum())
-    for j, (image, feature) in enumerate(zip(images, features.each, strict=True)):
-        own = weights[image.outputs]
-        gap = builder.add(0.0 if image.gap is None else np.nan_to_num(image.gap @ own), LEAF)
-        if not image.smooth:
-            values, table = _listing(image, feature.column, slice(None))
-            levels, choice = np.unique(np.nan_to_num(table @ own), return_inverse=True)
-            roots.append(builder.switch(j, values, choice, builder.add(levels, LEAF)[:, None], gap))
-            size += np.abs(levels).max()
-            continue
-        intercept, extent = (
-            0.0,
-            np.abs(
-                np.append(feature.profile.quantiles, feature.grid[[0, -1]] if len(feature.grid) else [])
-            ).max(),
-        )
-        if image.unchanged:
-            slopes[j] = own[0]
-        elif len(image.values) > 1:
-            x, z = image.values, image.table @ own
-            slopes[j] = (z[-1] - z[0]) / (x[-1] - x[0])
-            intercept = float(np.median(z - slopes[j] * x))
-            if np.any(
-                np.abs(z - slopes[j] * x - intercept)
-                > 16 * precision * (np.abs(z) + abs(intercept) + abs(slopes[j]) * extent)
-            ):
-                raise NotCovered(f"the Pipeline isn't linear in {feature.name!r}")
-        size += abs(slopes[j]) * extent + abs(intercept)
-        present = builder.add(intercept, LEAF)
-        roots.append(builder.add(np.inf, j, present, present, gap))
-    return np.concatenate(builder.blocks), np.concatenate(roots), slopes, base, size
 
 # %% ../../nbs/fast/03_copy.ipynb #2c9a2e3d
 @kernel
@@ -202,6 +59,20 @@ def _add_leaves(nodes: Any, children: Ints, roots: Ints, X: Floats, walking: Int
                     kept += not done
                 count = kept
 
+# %% ../../nbs/fast/03_copy.ipynb #3378fa21
+def _fingerprint(model: Model) -> list[Any]:
+    "What a refit would replace. Unlike an `id`, it survives pickling."
+    transformers, final = unwrap(model.estimator)
+    marks = [vars(final).get(name) for name in ("_Booster", "tree_", "estimators_", "_predictors")]
+    # Loading copies an array of trees, so gradient boosting is known by its array of scores instead.
+    marks = [
+        mark[-1] if isinstance(mark, list) else mark for mark in marks if not isinstance(mark, np.ndarray)
+    ]
+    for part in (*plain_steps(transformers), final):
+        arrays = (v for name, v in vars(part).items() if isinstance(v, np.ndarray) and "oob" not in name)
+        marks += [array.tobytes() for array in arrays if array.dtype.kind == "f"]
+    return marks
+
 
 @dataclass(frozen=True, eq=False)
 class FastCopy:
@@ -217,6 +88,8 @@ class FastCopy:
     votes: bool
     precision: float  # How far the real model's output may stray from the link's, relatively
     tolerance: float  # And its margin from ours
+    row: Floats  # One that the model accepts
+    fingerprint: list[Any]
 
     def margins(self, X: Floats) -> Floats:
         margins = self.base + (np.nan_to_num(X) @ self.slopes if self.slopes.any() else np.zeros(len(X)))
@@ -234,9 +107,8 @@ class FastCopy:
         "The range of margins for which the real model's score might be on either side of `score`."
         output = 1 - score if self.steps.model.label == 0 else score
         blur = 8 * self.precision * (abs(output) if self.steps.model.goal.numeric else 1)
-        return self.link.inverse(output - blur) - self.tolerance, self.link.inverse(
-            output + blur
-        ) + self.tolerance
+        low, high = self.link.inverse(output - blur), self.link.inverse(output + blur)
+        return low - self.tolerance, high + self.tolerance
 
     def agrees(self, X: Floats, scores: Floats) -> Flags:
         "Which rows the real model gave `scores` that are within the tolerance of this copy's."
@@ -247,6 +119,10 @@ class FastCopy:
 
     def knows(self, schema: Schema, X: Floats) -> Flags:
         "Which rows hold only values that the copy understands."
+        if _fingerprint(self.steps.model) != self.fingerprint:
+            advice = "The model was refitted after its Explainer was made, so nothing can be proved. Make a new one."
+            warnings.warn(advice, stacklevel=2)
+            return np.zeros(len(X), dtype=bool)
         known = np.ones(len(X), dtype=bool)
         for j, (image, column) in enumerate(zip(self.images, schema.columns, strict=True)):
             if image.unchanged or (strange := ~image.knows(column, X[:, j])).sum() == 0:
@@ -255,21 +131,20 @@ class FastCopy:
                 known &= ~strange
                 continue
             # A new label is understood if the steps make of it just what they make of a gap.
-            _, first, which = np.unique(X[strange, j], return_index=True, return_inverse=True)
-            known[strange] &= self._like_gap(schema, X[strange][first], image)[which]
+            codes, which = np.unique(X[strange, j], return_inverse=True)
+            known[strange] &= self._like_gap(schema, j, codes)[which]
         return known
 
-    def _like_gap(self, schema: Schema, X: Floats, image: Image) -> Flags:
+    def _like_gap(self, schema: Schema, j: int, codes: Floats) -> Flags:
+        X = np.tile(self.row, (len(codes) + 1, 1))
+        X[:, j] = np.append(np.nan, codes)
         try:
-            Z = self.steps(schema, X)[:, image.outputs] if len(image.outputs) else X[:, :0]
-        except (ValueError, TypeError):  # one row's trouble mustn't decide another's
-            halves = np.array_split(X, 2)
-            return (
-                np.concatenate([self._like_gap(schema, h, image) for h in halves])
-                if len(X) > 1
-                else np.zeros(1, bool)
-            )
-        return np.asarray(np.isclose(Z, np.asarray(image.gap), rtol=0, atol=0, equal_nan=True).all(axis=1))
+            Z = self.steps(schema, X)
+        except (ValueError, TypeError, NotCovered):  # one label's trouble mustn't decide another's
+            if len(codes) == 1:
+                return np.zeros(1, dtype=bool)
+            return np.concatenate([self._like_gap(schema, j, half) for half in np.array_split(codes, 2)])
+        return np.asarray(np.isclose(Z[1:], Z[0], rtol=0, atol=0, equal_nan=True).all(axis=1))
 
     def check_reach(self, propagator: Propagator) -> None:
         "Raise `NotCovered` if a plan could lead to a value that the copy doesn't understand."
@@ -295,11 +170,8 @@ def _changed_rows(copy: FastCopy, features: Features, sample: Floats) -> Floats:
         pools = [sample[:, j], feature.grid]
         if isinstance(feature.column, Numbers) and image.smooth:
             cuts = splits["cut"][(splits["feature"] == j) & (np.abs(splits["cut"]) < 1e30)]
-            pools.append(
-                feature.column.nearest(
-                    np.concatenate([cuts, np.nextafter(cuts, np.inf), cuts + feature.column.whole])
-                )
-            )
+            sides = np.concatenate([cuts, np.nextafter(cuts, np.inf), cuts + feature.column.whole])
+            pools.append(feature.column.nearest(sides))
         for pool in filter(len, pools):
             values = rng.choice(pool, len(X))
             swap = (rng.random(len(X)) < 0.25) & image.knows(feature.column, values)
@@ -310,26 +182,22 @@ def _changed_rows(copy: FastCopy, features: Features, sample: Floats) -> Floats:
 def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
     steps, schema = steps_of(model), features.schema
     sample = sample[np.argsort(np.isnan(sample).sum(axis=1), kind="stable")]  # probe from a complete row
-    handed = steps.raw(schema, sample[:1])
-    reading = read_estimator(unwrap(model.estimator)[1], hasattr(handed, "toarray"))
-    images = images_of(steps, features, sample)
-    precision, slopes, base = reading.precision, np.zeros(len(images)), reading.base
+    row, handed = sample[0].copy(), steps.raw(schema, sample[:1])
+    reading = read_estimator(unwrap(model.estimator)[1], handed)
+    dtypes = [getattr(handed, "dtype", None), *(c.storage for c in schema.columns if isinstance(c, Numbers))]
+    if reading.weights is not None and any(dtype == np.float32 for dtype in dtypes):
+        reading = replace(reading, precision=float(np.finfo(np.float32).eps))
+    images = images_of(steps, features, sample, partial(suits, reading))
     if reading.weights is None:
-        nodes, roots = _translate(reading, steps, schema, sample[0], images)
+        nodes, roots = translate(reading, steps, schema, row, images)
         leaves = np.abs(np.where(reading.nodes["feature"] == LEAF, reading.nodes["cut"], 0))
+        slopes, base = np.zeros(len(images)), reading.base
         size = abs(base) + np.maximum.reduceat(leaves, reading.roots).sum()
     else:
-        columns = [column for column in schema.columns if isinstance(column, Numbers)]
-        if getattr(handed, "dtype", None) == np.float32 or any(c.storage == np.float32 for c in columns):
-            precision = float(np.finfo(np.float32).eps)
-        fixed = steps(schema, sample[:1])[0]
-        nodes, roots, slopes, base, size = _linearise(
-            reading, reading.weights, features, fixed, images, precision
-        )
-    tolerance = float((len(roots) / 2 + 32) * precision * size + 1e-12 * size)
-    return FastCopy(
-        steps, images, nodes, roots, slopes, base, reading.link, reading.votes, precision, tolerance
-    )
+        nodes, roots, slopes, base, size = linearise(reading, features, steps(schema, row[None])[0], images)
+    tolerance = float((len(roots) / 2 + 32) * reading.precision * size + 1e-12 * size)
+    form = nodes, roots, slopes, base, reading.link, reading.votes
+    return FastCopy(steps, images, *form, reading.precision, tolerance, row, _fingerprint(model))
 
 
 def copy_of(model: Model, features: Features, sample: Floats) -> FastCopy:
