@@ -169,8 +169,8 @@ class Explainer:
     ) -> tuple[Problem, Settings]:
         "The problem for one call, and the record of how it was set."
         problem, exclude = self._problem.reading(rows.schema), as_tuple("exclude", exclude)
-        if exclude or levers:
-            problem = problem.limited(exclude, levers or {})
+        if exclude or levers is not None:
+            problem = problem.limited(exclude, {} if levers is None else levers)
         if search is not None and not search.graph:
             problem = problem.without_graph()
         numbers = problem.max_levers, problem.lever_penalty, problem.random_state, len(self.challengers)

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .columns import Column, Dummies, Numbers
 from .domain import Lever
 from .model import Goal
 from .schema import Schema
@@ -118,12 +119,28 @@ class Outcome:
             return NotImplemented
         if self.settings != other.settings or not self.index.equals(other.index):
             return False
+        if self.schema.header != other.schema.header or self.schema.names != other.schema.names:
+            return False
         pairs = zip(self.results[2:], other.results[2:], strict=True)
-        # Rows are compared as frames, because a new label's code depends on its batch.
-        rows = (
-            (self.schema.frame(a), other.schema.frame(b))
-            for a, b in zip(self.results[:2], other.results[:2], strict=True)
-        )
-        return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs) and all(
-            a.equals(b) for a, b in rows
-        )
+        mine, theirs = np.vstack(self.results[:2]).T, np.vstack(other.results[:2]).T
+        cells = map(_same_cells, self.schema.columns, mine, other.schema.columns, theirs)
+        return all(_same_results(*pair) for pair in pairs) and all(cells)
+
+
+def _same_results(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    # A linear model's last digit depends on the size of the batch that it scores.
+    return np.allclose(a, b, 1e-12, 1e-15, equal_nan=True) if a.dtype.kind == "f" else np.array_equal(a, b)
+
+
+def _same_cells(column: Column, values: Floats, other: Column, others: Floats) -> bool:
+    if isinstance(column, Dummies) or isinstance(other, Dummies):
+        if getattr(column, "parts", None) != getattr(other, "parts", None):
+            return False
+    elif column.dtype != other.dtype:
+        return False
+    if isinstance(column, Numbers) and isinstance(other, Numbers):
+        return np.array_equal(values, others, equal_nan=True)
+    # Labels are compared, and not codes, because a new label's code depends on its batch.
+    (mine, codes), (theirs, their_codes) = (np.unique(v, return_inverse=True) for v in (values, others))
+    pairs = np.unique(codes * len(theirs) + their_codes)
+    return all(column.value(mine[k // len(theirs)]) == other.value(theirs[k % len(theirs)]) for k in pairs)

@@ -119,10 +119,11 @@ class Plan:
         steps = []
         for name, span in self.ranges.items():
             values = list(dict.fromkeys(map(exact, span)))
-            target = (
-                f"between {joined(values)}" if isinstance(span, tuple) and values[1:] else " or ".join(values)
-            )
-            steps.append(f"{self._verb(name)} {name} to {target}")
+            target = " or ".join(values)
+            if isinstance(span, tuple) and values[1:]:
+                words = "anything from {} to {}" if self._verb(name) == "change" else "between {} and {}"
+                target = words.format(*values)
+            steps.append(f"{self._verb(name)} {name} {'at' if self._verb(name) == 'hold' else 'to'} {target}")
         sentences = [_sentence(joined(steps))] if steps else []
         if len(steps) > 1:
             sentences.append("Each range holds with the other actions as planned.")
@@ -134,7 +135,7 @@ class Plan:
     def _verb(self, name: Name) -> str:
         j = self._outcome.schema.position(name)
         change = self._results.after[0, j] - self._results.before[0, j]
-        if not isinstance(self._outcome.schema.columns[j], Numbers):
+        if change and not isinstance(self._outcome.schema.columns[j], Numbers):
             return "change"
         return "raise" if change > 0 else "lower" if change < 0 else "hold"
 
@@ -166,7 +167,8 @@ class Plan:
         row, sentences = self.row, []
         if actions := self.actions:
             steps = [
-                f"{self._verb(name)} {name} from {exact(row[name])} to {exact(v)}"
+                f"{self._verb(name)} {name} "
+                + (f"at {exact(v)}" if v == row[name] else f"from {exact(row[name])} to {exact(v)}")
                 for name, v in actions.items()
             ]
             sentences.append(_sentence(joined(steps)))

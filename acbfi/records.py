@@ -183,6 +183,8 @@ def _values(column: Column, cells: list[Any]) -> Floats:
     if kinds & {str, bool}:
         raise ValueError(f"{column.name!r} must be a number, not {cells[0]!r}.")
     values = np.array(cells, dtype=np.float64)
+    if dict not in kinds and np.isinf(values).any():
+        raise ValueError(f"{column.name!r} is too large for a float.")
     return column.nearest(values) if column.storage == np.float32 else values
 
 
@@ -198,6 +200,8 @@ def _results(records: list[Any], schema: Schema, header: dict[str, Any]) -> Resu
         if [record[key] for record in records] != [header[key]] * len(records):
             raise ValueError(f"Its {key!r} isn't the header's. One file holds the plans of one call.")
     columns, rows = dict(zip(_keys(schema), schema.columns, strict=True)), _typed(records, "row", dict)
+    if stray := set().union(*rows) - columns.keys():
+        raise ValueError(f"Its row has {stray.pop()!r}, which the header doesn't list.")
     results = blank(np.column_stack([_values(c, [row[key] for row in rows]) for key, c in columns.items()]))
     for kind in ("downstream", "actions"):
         changes: dict[str, dict[int, Any]] = {key: {} for key in columns}
