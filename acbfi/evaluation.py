@@ -47,7 +47,8 @@ def _run(
     explainer: Explainer, rows: Any, search: Search | None, trial: int = 0
 ) -> tuple[Plans, float, float | None]:
     "The plans, the seconds that they took, and those of the diagnosis if it can be clocked."
-    explainer.prescribe_many(rows[trial : trial + 1], search or "auto")  # so that imports aren't timed
+    # One row goes first, so that imports and compiling aren't timed.
+    explainer.prescribe_many(rows[trial : trial + 1], search or "auto", n_jobs=1, progress=False)
     timed = _Timed(search, search.name, search.graph) if isinstance(search, Beam | ShapTargeted) else None
     start = perf_counter()
     plans = explainer.prescribe_many(rows, timed or search or "auto", n_jobs=1, progress=False)
@@ -91,7 +92,7 @@ def evaluate(
     needy = ~np.isin(best.status, (Status.already_met, Status.invalid_row))
     chosen, start = np.zeros(best.acted.shape, bool), perf_counter()
     chosen[needy], scored = diagnosed_targets(problem, best.before[needy])
-    rate, trial = (perf_counter() - start) / max(scored, 1), next(iter(np.flatnonzero(needy)), 0)
+    rate, trial = (perf_counter() - start) / max(scored, 1), next(iter(np.flatnonzero(needy).tolist()), 0)
 
     tables = {}
     for name, search in searches.items():
