@@ -150,7 +150,7 @@ def _refine(trials: _Trials, levers: Ints) -> Rounds:
             yield from trials.try_(np.vstack(near))
         else:
             yield from trials.try_(_scatter(trials, rays, rng))
-            if len(trials.plans) == len(promise):  # every draw had been tried already
+            if len(trials.plans) < len(promise) + 10:  # hardly any plans are left to draw
                 return
             misses += trials.budget == budget
 

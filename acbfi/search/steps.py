@@ -16,7 +16,7 @@ from ..support.kernels import Floats, Ints
 
 # %% ../../nbs/search/03a_steps.ipynb #98ce8211
 _CATEGORIES = 400  # The commonest values of an unordered lever that get a ray
-_PROBES = np.linspace(0, 1, 9)
+_PROBES = np.array([0, 0.1, 0.4, 1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,8 @@ class StepGrid:
 
     def objective(self, plans: Ints) -> Floats:
         "Cost plus penalty; infinite for a plan that isn't allowed."
-        problem, count = self.problem, np.count_nonzero(plans, axis=1)
-        cost = problem.apply(np.tile(self.x, (len(plans), 1)), self.actions(plans))[1]
+        problem, count = self.problem, (plans != 0).sum(axis=1)
+        cost = problem.apply(self.x[None].repeat(len(plans), axis=0), self.actions(plans))[1]
         return np.where(count <= problem.max_levers, cost + problem.lever_penalty * count, np.inf)
 
     def rays(self, levers: Ints) -> Ints:
@@ -65,23 +65,34 @@ class StepGrid:
         late = np.append(np.zeros(40, bool), table[40:, 0] == table[:-40, 0])[: len(table)]
         return np.vstack([table[~late], table[late]])
 
+    def _probe(self, plans: Ints, levers: Ints, tries: Ints, budget: float) -> tuple[Floats, Ints]:
+        "Each plan's objective at each of its `tries`, and the place of the last that is under `budget`."
+        count = tries.shape[1]
+        trial = setting(plans.repeat(count, axis=0), levers.repeat(count), tries.ravel())
+        objective = self.objective(trial).reshape(tries.shape)
+        return objective, ((objective < budget) * np.arange(count)).argmax(axis=1)
+
     def fill(self, plans: Ints, rays: Ints, budget: float) -> Ints:
-        "Each plan, with its ray's lever set as far along as keeps the objective under `budget`."
-        (lever, near, far), rows = rays.T.copy(), np.arange(len(rays))
-        open_ = rows[(near != far) & (budget < np.inf)]
-        near = near if budget < np.inf else far
-        for _ in range(3):  # each pass narrows the stretch eightfold
-            if not len(open_):
-                break
-            tries = np.rint(near[open_, None] + (far - near)[open_, None] * _PROBES).astype(np.int64)
-            trial = setting(
-                plans[open_].repeat(len(_PROBES), axis=0), lever[open_].repeat(len(_PROBES)), tries.ravel()
+        "Each plan, with its ray's lever set about as far along as keeps the objective under `budget`."
+        levers, first, ends = rays.T.copy()
+        if budget < np.inf and len(long := np.flatnonzero(first != ends)):
+            each, side = np.arange(len(long)), np.sign(first[long])
+            tries = np.rint(first[long, None] + (ends - first)[long, None] * _PROBES).astype(np.int64)
+            objective, last = self._probe(plans[long], levers[long], tries, budget)
+            # Cost is nearly linear between two probes, so interpolate, and then check the steps nearby.
+            pair = each, np.array([last, np.minimum(last + 1, len(_PROBES) - 1)])
+            (near, far), (under, over) = (
+                tries[pair],
+                np.where(np.isinf(objective), 2 * budget + 1, objective)[pair],
             )
-            fits = self.objective(trial).reshape(tries.shape) < budget
-            last, each = (fits * np.arange(len(_PROBES))).argmax(axis=1), np.arange(len(tries))
-            near[open_], far[open_] = tries[each, last], tries[each, np.minimum(last + 1, len(_PROBES) - 1)]
-            open_ = open_[fits.any(axis=1) & (np.abs(far - near)[open_] > 1)]
-        return setting(plans, lever, near)
+            width = np.abs(far - near)
+            guess = np.clip((budget - under) / np.maximum(over - under, 1e-12), 0, 1) * width
+            further = np.column_stack([0 * guess, 0.8 * guess, guess - 1, guess, guess + 1])
+            tries = near[:, None] + side[:, None] * np.clip(further, 0, width[:, None]).astype(np.int64)
+            ends[long], open_ = near, np.flatnonzero((width > 1) & (under < budget))
+            last = self._probe(plans[long[open_]], levers[long[open_]], tries[open_], budget)[1]
+            ends[long[open_]] = tries[open_, last]
+        return setting(plans, levers, ends)
 
 
 def steps_of(problem: Problem, x: Floats) -> StepGrid:
