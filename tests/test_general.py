@@ -53,7 +53,9 @@ def test_plans_follow_the_rules_and_come_close_to_brute_force(kind):
             if plan.success:
                 after, cost = world.play(row, [plan.actions])
                 assert meets(after)[0] and plan.cost == pytest.approx(cost[0]) and len(plan.actions) <= 2
-                assert all(value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items())
+                assert all(
+                    value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items()
+                )
                 gaps.append((plan.cost + 0.5 * len(plan.actions)) / best - 1)
     assert len(gaps) >= 3 and min(gaps) > -1e-9 and np.mean(gaps) < 0.02
 
@@ -69,7 +71,9 @@ def diabetes():
 def test_a_row_gets_the_same_plan_in_any_batch_and_rounds_are_shared(diabetes):
     model, X, domain, rows = diabetes
     calls = []
-    explainer = Explainer(lambda f: calls.append(1) or model.decision_function(f), X, domain, desired=(None, 0))
+    explainer = Explainer(
+        lambda f: calls.append(1) or model.decision_function(f), X, domain, desired=(None, 0)
+    )
     alone, counts = [], []
     for i in range(len(rows)):
         calls.clear()

@@ -44,8 +44,15 @@ def _stop_local_workers():
 @pytest.fixture(scope="module")
 def client():
     # With no dashboard the scheduler still serves a health check, so that gets a free port.
-    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as cluster, Client(cluster) as client:
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as cluster,
+        Client(cluster) as client,
+    ):
         yield client
 
 
@@ -166,7 +173,14 @@ def test_an_interrupt_gets_through_and_leaves_nothing_behind():
 
 @pytest.mark.parametrize(
     "option",
-    [{"n_jobs": 0}, {"n_jobs": 1.5}, {"n_jobs": True}, {"chunk_size": 0}, {"chunk_size": "9"}, {"progress": "no"}],
+    [
+        {"n_jobs": 0},
+        {"n_jobs": 1.5},
+        {"n_jobs": True},
+        {"chunk_size": 0},
+        {"chunk_size": "9"},
+        {"progress": "no"},
+    ],
 )
 def test_bad_options_are_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
