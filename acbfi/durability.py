@@ -22,7 +22,7 @@ from .verifying import chunks
 # %% ../nbs/13_durability.ipynb #8e4575bf
 def _examples(X: Any, y: Any) -> list[tuple[Ints, Ints]]:
     "For each column of labels, every row's code and each code's first row."
-    found = []
+    found: list[tuple[Ints, Ints]] = []
     for table in (pd.DataFrame(X), pd.DataFrame(y)):
         for _, cells in table.items():
             codes, labels = pd.factorize(cells, use_na_sentinel=False)

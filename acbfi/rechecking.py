@@ -75,7 +75,7 @@ def _recheck(problem: Problem, outcome: Outcome) -> tuple[Floats, Floats, list[s
     Y, costs = problem.propagator.apply(X[who], A[who], problem.schema)
     verdicts, refused = judge_each(problem, Y)
     scores, met = np.array([v.score for v in verdicts]).T, np.array([v.met for v in verdicts]).T
-    possible = np.isfinite(costs).all(axis=1)
+    possible = np.isfinite(costs.sum(axis=1))
     score[who[possible]], cost[who[possible]] = scores[possible, 0], costs[possible].sum(axis=1)
     empty = ~outcome.results.success & ~outcome.results.acted.any(axis=1)
     for k in np.flatnonzero(~met.all(axis=1) | ~possible).tolist():

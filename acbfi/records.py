@@ -216,7 +216,7 @@ def _results(records: list[Any], schema: Schema, header: dict[str, Any]) -> Resu
     statuses = _typed(records, "status", str)
     if stray := set(statuses) - Status.__members__.keys():
         raise ValueError(f"{stray.pop()!r} isn't a status.")
-    results.status[:] = list(map({status.name: status.value for status in Status}.get, statuses))
+    results.status[:] = [Status[name] for name in statuses]
     for key in _SCORES:
         getattr(results, key)[:] = _values(replace(_FLOATS, name=key), [record[key] for record in records])
     for key, name in _COUNTS.items():

@@ -82,7 +82,7 @@ def encode_dtype(dtype: Any) -> Any:
     if isinstance(dtype, pd.StringDtype) and dtype.na_value is pd.NA:
         return f"string[{dtype.storage}]"
     if isinstance(dtype, pd.ArrowDtype):
-        import pyarrow as pa
+        import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 
         inner = dtype.pyarrow_dtype
         if pa.types.is_decimal128(inner):
