@@ -100,9 +100,8 @@ def _ordered_logit(design: Design, X: Floats, y: Floats) -> Linear:
         down, up = lower * (1 - lower) / chance, upper * (1 - upper) / chance
         by_cut = np.bincount(ranks, down, len(levels))[1:] - np.bincount(ranks, up, len(levels))[:-1]
         slope = np.append(Z.T @ (up - down) + 0.1 * weights, np.cumsum(by_cut[::-1])[::-1])
-        return float(
-            0.05 * weights @ weights - np.log(chance).sum()
-        ), slope  # a light ridge, for separable data
+        ridge = 0.05 * weights @ weights  # light, for separable data
+        return float(ridge - np.log(chance).sum()), slope
 
     start = np.append(np.zeros(width), np.diff(np.log(below / (1 - below)), prepend=0))
     bounds = [(None, None) if i <= width else (1e-6, None) for i in range(len(start))]

@@ -145,8 +145,8 @@ class Model:
         if len(frame) > size:
             starts = range(0, len(frame), size)
             return np.concatenate([self._ask(method, frame.iloc[i : i + size]) for i in starts])
-        # A function may write to its argument, which other models are about to read.
-        inputs = self.inputs(frame if is_stock(self.estimator) else frame.copy())
+        # A function or a Pipeline's step may write to its argument, which other calls are about to read.
+        inputs = self.inputs(frame.copy())
         answer = np.asarray(getattr(self.estimator, method)(inputs) if method else self.estimator(inputs))
         if answer.shape[:1] != (len(frame),):
             raise ValueError(f"The model must answer once per row, but gave shape {answer.shape}.")

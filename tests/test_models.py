@@ -49,11 +49,13 @@ MERIT = (
     + JOB.isin(["nurse", "pilot"])
     + rng.normal(0, 0.5, N)
 )
-LABELS, AMOUNTS = (MERIT > MERIT.median()).astype(int), np.exp(MERIT / 3)
+LABELS, AMOUNTS = (MERIT.median() < MERIT).astype(int), np.exp(MERIT / 3)
 GAPS = NUMBERS.assign(pay=NUMBERS.pay.mask((rng.random(N) < 0.2) & (LABELS == 1)))
 TEXT, TEXT_GAPS = NUMBERS.assign(job=JOB), GAPS.assign(job=JOB.mask(rng.random(N) < 0.1))
 NATIVE = TEXT_GAPS.astype({"job": "category", "term": "category"})
-SINGLE = NUMBERS.astype({"pay": "float32", "rate": "float32", "owner": "float32", "debt": "int8", "term": "int8"})
+SINGLE = NUMBERS.astype(
+    {"pay": "float32", "rate": "float32", "owner": "float32", "debt": "int8", "term": "int8"}
+)
 WATCHED = {"eval_set": [(NUMBERS[:40], LABELS[40:80])]}  # unrelated labels, so training stops early
 
 
@@ -62,7 +64,10 @@ def xgb(kind=XGBClassifier, **options):
 
 
 def lgb(kind=LGBMClassifier, **options):
-    return kind(**{"n_estimators": 12, "num_leaves": 12, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5} | options)
+    return kind(
+        **{"n_estimators": 12, "num_leaves": 12, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5}
+        | options
+    )
 
 
 def small(name, **options):
@@ -111,21 +116,40 @@ EXACT = {
     "xgb early stopping": case(xgb(early_stopping_rounds=3), verbose=False, **WATCHED),
     "xgb base_score": case(xgb(base_score=0.2, scale_pos_weight=3)),
     "xgb dart": case(xgb(booster="dart", rate_drop=0.3)),
-    "xgb dart early stopping": case(xgb(booster="dart", rate_drop=0.3, early_stopping_rounds=3), verbose=0, **WATCHED),
+    "xgb dart early stopping": case(
+        xgb(booster="dart", rate_drop=0.3, early_stopping_rounds=3), verbose=0, **WATCHED
+    ),
     "xgb forest": case(xgb(XGBRFClassifier)),
-    "xgb parallel trees": case(xgb(num_parallel_tree=3, subsample=0.7, early_stopping_rounds=2), verbose=0, **WATCHED),
+    "xgb parallel trees": case(
+        xgb(num_parallel_tree=3, subsample=0.7, early_stopping_rounds=2), verbose=0, **WATCHED
+    ),
     "xgb pruned": case(xgb(tree_method="exact", gamma=4, monotone_constraints={"pay": 1})),
     "xgb missing=0": case(xgb(missing=0)),
     "xgb missing=-2": case(xgb(missing=-2)),
     "xgb logitraw": case(xgb(objective="binary:logitraw")),
     "xgb custom objective": case(xgb(objective=log_loss)),
     "xgb categories": case(xgb(enable_categorical=True, max_cat_to_onehot=4), NATIVE),
+    "xgb categories, dart, early stopping": case(
+        xgb(enable_categorical=True, booster="dart", early_stopping_rounds=3),
+        NATIVE,
+        eval_set=[(NATIVE[:40], LABELS[40:80])],
+        verbose=False,
+    ),
+    "xgb codes as categories": case(xgb(enable_categorical=True, feature_types=[*"qqqcc"])),
     "xgb float32": case(make_pipeline(StandardScaler(), xgb()), SINGLE),
     "xgb sparse": case(encoded(OneHotEncoder(), xgb(), rest="passthrough", sparse_threshold=1), TEXT),
-    "xgb sparse, scaled": case(encoded(OneHotEncoder(), xgb(), rest=preprocessing.RobustScaler(), sparse_threshold=1), TEXT),
+    "xgb sparse, scaled": case(
+        encoded(OneHotEncoder(), xgb(), rest=preprocessing.RobustScaler(), sparse_threshold=1), TEXT
+    ),
     **{
         f"xgb {objective}": case(xgb(XGBRegressor, objective=objective))
-        for objective in ("reg:squarederror", "reg:absoluteerror", "reg:gamma", "reg:tweedie", "count:poisson")
+        for objective in (
+            "reg:squarederror",
+            "reg:absoluteerror",
+            "reg:gamma",
+            "reg:tweedie",
+            "count:poisson",
+        )
     },
     "xgb quantile": case(xgb(XGBRegressor, objective="reg:quantileerror", quantile_alpha=0.7)),
     "lgb gaps": case(lgb(class_weight={0: 1, 1: 3}), GAPS),
@@ -140,32 +164,48 @@ EXACT = {
     "lgb categories": case(lgb(), NATIVE),
     "lgb numbers as categories": case(lgb(), categorical_feature=["term", "debt"]),
     "lgb sparse": case(encoded(OneHotEncoder(), lgb(), sparse_threshold=1), TEXT),
+    "lgb float zeros": case(lgb(), NUMBERS.astype(float)),
     "lgb float32": case(lgb(), SINGLE),
     "lgb custom objective": case(lgb(LGBMRegressor, objective=squared_error)),
-    **{f"lgb {loss}": case(lgb(LGBMRegressor, objective=loss)) for loss in ("l1", "poisson", "tweedie", "quantile")},
+    **{
+        f"lgb {loss}": case(lgb(LGBMRegressor, objective=loss))
+        for loss in ("l1", "poisson", "tweedie", "quantile")
+    },
     "forest gaps": case(forest(class_weight="balanced_subsample"), GAPS),
     "forest monotone": case(forest(monotonic_cst=[1, -1, 0, 0, 0])),
     "forest regressor": case(small("RandomForestRegressor", criterion="poisson")),
     "extra trees": case(small("ExtraTreesClassifier"), GAPS),
     "lone tree": case(tree.DecisionTreeClassifier(class_weight={0: 2, 1: 1}, ccp_alpha=0.005), GAPS),
     "lone regression tree": case(tree.ExtraTreeRegressor(max_depth=6, random_state=0)),
-    "gb early stopping": case(small("GradientBoostingClassifier", n_estimators=99, n_iter_no_change=1, tol=0.05)),
+    "gb early stopping": case(
+        small("GradientBoostingClassifier", n_estimators=99, n_iter_no_change=1, tol=0.05)
+    ),
     "gb exponential": case(small("GradientBoostingClassifier", loss="exponential")),
     "gb init zero": case(small("GradientBoostingClassifier", init="zero")),
     "gb huber": case(small("GradientBoostingRegressor", loss="huber")),
     "hist gaps": case(small("HistGradientBoostingClassifier", early_stopping=True), GAPS),
-    "hist categories": case(small("HistGradientBoostingClassifier", categorical_features="from_dtype"), NATIVE),
-    "hist numbers as categories": case(small("HistGradientBoostingClassifier", categorical_features=["term"])),
+    "hist categories": case(
+        small("HistGradientBoostingClassifier", categorical_features="from_dtype"), NATIVE
+    ),
+    "hist numbers as categories": case(
+        small("HistGradientBoostingClassifier", categorical_features=["term"])
+    ),
     "hist poisson": case(small("HistGradientBoostingRegressor", loss="poisson")),
     "logistic": case(logit()),
     "logistic float32": case(make_pipeline(StandardScaler(), logit()), SINGLE),
     "logistic, imputed and one-hot": case(usual(logit()), TEXT_GAPS),
-    "logistic, one-hot numbers": case(encoded(OneHotEncoder(handle_unknown="ignore"), logit(), ["owner", "term"])),
+    "logistic, one-hot numbers": case(
+        encoded(OneHotEncoder(handle_unknown="ignore"), logit(), ["owner", "term"])
+    ),
     "ridge classifier": case(linear_model.RidgeClassifier()),
     "sgd": case(make_pipeline(StandardScaler(), linear_model.SGDClassifier(random_state=0))),
     "linear svc": case(svm.LinearSVC()),
     "lda": case(LinearDiscriminantAnalysis()),
     "least squares": case(linear_model.LinearRegression(fit_intercept=False)),
+    "least squares, categories as numbers": case(
+        linear_model.LinearRegression(), NUMBERS.astype({"term": "category"})
+    ),
+    "logistic on logs": case(encoded(preprocessing.FunctionTransformer(np.log1p), logit(), ["pay", "rate"])),
     "lasso": case(linear_model.Lasso(0.05)),
     "poisson glm": case(make_pipeline(StandardScaler(), linear_model.PoissonRegressor())),
     "tweedie glm": case(make_pipeline(StandardScaler(), linear_model.TweedieRegressor(power=0))),
@@ -173,19 +213,31 @@ EXACT = {
     "imputed zeros": case(make_pipeline(SimpleImputer(missing_values=0, add_indicator=True), xgb())),
     "imputed zeros, logistic": case(make_pipeline(SimpleImputer(missing_values=0), logit())),
     "one-hot drop": case(encoded(OneHotEncoder(drop="first"), forest(), ["job", "term", "owner"]), TEXT),
-    "one-hot infrequent": case(encoded(OneHotEncoder(min_frequency=40, handle_unknown="infrequent_if_exist"), xgb()), TEXT_GAPS),
-    "ordinal": case(encoded(OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1), lgb()), TEXT_GAPS),
+    "one-hot infrequent": case(
+        encoded(OneHotEncoder(min_frequency=40, handle_unknown="infrequent_if_exist"), xgb()), TEXT_GAPS
+    ),
+    "ordinal": case(
+        encoded(OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1), lgb()), TEXT_GAPS
+    ),
     "target encoder": case(encoded(preprocessing.TargetEncoder(), xgb(), ["job", "term"]), TEXT),
-    "pandas output": case(encoded(OneHotEncoder(sparse_output=False), lgb()).set_output(transform="pandas"), TEXT),
+    "pandas output": case(
+        encoded(OneHotEncoder(sparse_output=False), lgb()).set_output(transform="pandas"), TEXT
+    ),
     "categories passed through": case(
         encoded(StandardScaler(), lgb(), ["pay"], "passthrough").set_output(transform="pandas"), NATIVE
     ),
-    "nested": case(make_pipeline(make_pipeline(StandardScaler(), "passthrough"), make_pipeline(SelectKBest(k=3), xgb()))),
-    "union": case(make_pipeline(make_union(preprocessing.MinMaxScaler(clip=True), preprocessing.Binarizer()), xgb())),
+    "nested": case(
+        make_pipeline(make_pipeline(StandardScaler(), "passthrough"), make_pipeline(SelectKBest(k=3), xgb()))
+    ),
+    "union": case(
+        make_pipeline(make_union(preprocessing.MinMaxScaler(clip=True), preprocessing.Binarizer()), xgb())
+    ),
     "power": case(make_pipeline(preprocessing.PowerTransformer(), xgb())),
     "quantiles": case(make_pipeline(preprocessing.QuantileTransformer(n_quantiles=50), lgb())),
     "bins": case(encoded(preprocessing.KBinsDiscretizer(strategy="uniform"), logit(), ["pay", "debt"])),
-    "grid search": case(GridSearchCV(usual(forest()), {"randomforestclassifier__max_depth": [3]}, cv=2), TEXT),
+    "grid search": case(
+        GridSearchCV(usual(forest()), {"randomforestclassifier__max_depth": [3]}, cv=2), TEXT
+    ),
 }
 CATS = {"iterations": 12, "depth": 3, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
 GENERAL = {
@@ -195,7 +247,9 @@ GENERAL = {
     "reg_sqrt": case(lgb(LGBMRegressor, reg_sqrt=True)),
     "pred_early_stop": case(lgb(pred_early_stop=True, pred_early_stop_freq=1, pred_early_stop_margin=1)),
     "gb init": case(small("GradientBoostingClassifier", init=logit())),
-    "modified huber": case(make_pipeline(StandardScaler(), linear_model.SGDClassifier("modified_huber", random_state=0))),
+    "modified huber": case(
+        make_pipeline(StandardScaler(), linear_model.SGDClassifier("modified_huber", random_state=0))
+    ),
     "subclass": case(Stricter(12, random_state=0)),
     "calibrated": case(CalibratedClassifierCV(logit(), method="isotonic", cv=2)),
     "tuned threshold": case(TunedThresholdClassifierCV(logit(), scoring="f1", cv=2, thresholds=10)),
@@ -243,7 +297,9 @@ def check_copy(explainer, X):
         if copy.images[j].smooth and len(cuts):
             near = feature.column.nearest
             pools += [near(cuts), near(np.nextafter(cuts, np.inf)), near(cuts + feature.column.whole), [0]]
-        rows[:, j] = rng.permutation(np.concatenate([rng.choice(pool, len(rows)) for pool in pools]))[: len(rows)]
+        rows[:, j] = rng.permutation(np.concatenate([rng.choice(pool, len(rows)) for pool in pools]))[
+            : len(rows)
+        ]
     for batch in (rows, np.where(rng.random(rows.shape) < 0.1, np.nan, rows)):
         known = copy.knows(schema, batch)
         assert known.mean() > 0.3
@@ -299,7 +355,9 @@ def test_fitted_on_an_array(model):
             assert model.predict(plan.counterfactual.to_numpy(float)) == 1
 
 
-@pytest.mark.parametrize("model", [xgb(), lgb(), svm.SVC(decision_function_shape="ovo"), CatBoostClassifier(**CATS)])
+@pytest.mark.parametrize(
+    "model", [xgb(), lgb(), svm.SVC(decision_function_shape="ovo"), CatBoostClassifier(**CATS)]
+)
 def test_three_classes(model):
     explainer = Explainer(model.fit(NUMBERS, pd.qcut(MERIT, 3, labels=False)), NUMBERS, desired=1)
     for method in ("auto", "igbs"):
@@ -313,6 +371,22 @@ def test_a_function_that_writes_to_its_argument():
 
     plan = Explainer(score, TEXT, desired=(6, None)).prescribe({**TEXT.iloc[0], "pay": 55, "job": "clerk"})
     assert (plan.status, plan.actions) == ("found", {"pay": 60})
+
+
+def in_thousands(rows):
+    rows["pay"] = rows.pay / 1000
+    return rows
+
+
+@pytest.mark.parametrize(
+    "step", [preprocessing.FunctionTransformer(in_thousands), StandardScaler(copy=False)]
+)
+def test_a_step_that_writes_to_its_argument(step):
+    X = NUMBERS.astype(float)
+    model = make_pipeline(step, svm.SVC()).fit(X.copy(), LABELS)
+    for plan in Explainer(model, X, desired=1).prescribe_many(X.head(8)):
+        assert plan.success and model.predict(plan.counterfactual) == 1
+        assert (plan.status == "already_met") == (model.predict(pd.DataFrame([plan.row])) == 1)
 
 
 def test_a_classifier_that_gives_only_raw_margins_is_refused():
@@ -329,7 +403,8 @@ def test_samplers_are_skipped_as_in_prediction():
 
 
 @pytest.mark.parametrize(
-    "model", [tree.DecisionTreeClassifier(), forest(max_features=None), xgb(), make_pipeline(StandardScaler(), lgb())]
+    "model",
+    [tree.DecisionTreeClassifier(), forest(max_features=None), xgb(), make_pipeline(StandardScaler(), lgb())],
 )
 def test_refitting_forfeits_proofs(model):
     """The row scores the same before and after, but only the new model can be moved by `debt`."""
@@ -342,7 +417,9 @@ def test_refitting_forfeits_proofs(model):
     assert (plan.status, plan.actions) == ("found", {"debt": 1})
 
 
-@pytest.mark.parametrize("name", ["imputed and one-hot", "lgb gaps", "gb huber", "hist categories", "logistic", "forest gaps"])
+@pytest.mark.parametrize(
+    "name", ["imputed and one-hot", "lgb gaps", "gb huber", "hist categories", "logistic", "forest gaps"]
+)
 def test_storing_an_explainer_is_not_refitting(name, tmp_path):
     model, X, fitting = EXACT[name]
     model, desired = fitted(clone(model), X, fitting)

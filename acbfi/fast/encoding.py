@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from ..columns import Numbers
+from ..columns import Categories, Numbers
 from .trees import NotCovered, trained_categories
 from ..features import Feature, Features
 from ..model import Model, is_stock, unwrap
@@ -194,6 +194,19 @@ def _special(steps: Steps) -> Floats:
     return np.unique([float(value) for value in marked if isinstance(value, Real) and value == value])
 
 
+def _gaps(steps: Steps, schema: Schema, sample: Floats, which: list[int]) -> dict[int, Floats | None]:
+    "The outputs for the first row, without and with a gap in each of the features `which`."
+    parts = list(plain_steps(steps.transformers))
+    policies = {getattr(part, "handle_unknown", hasattr(part, "missing_values")) for part in parts}
+    if policies - {False} == {"error"}:  # strict encoders and no imputer: each try would be a refused call
+        which = [
+            j for j in which if not isinstance(schema.columns[j], Categories) or np.isnan(sample[:, j]).any()
+        ]
+    return {
+        j: Z for (j, _), Z in _try_all(steps, schema, sample[0], [(j, np.array([np.nan])) for j in which])
+    }
+
+
 def images_of(
     steps: Steps,
     features: Features,
@@ -212,9 +225,7 @@ def images_of(
                 images[j] = itself
                 continue
         untried[j] = _candidates(feature, sample[~np.isnan(sample[:, j]), j], special)
-    gaps = {
-        j: Z for (j, _), Z in _try_all(steps, schema, sample[0], [(j, np.array([np.nan])) for j in untried])
-    }
+    gaps = _gaps(steps, schema, sample, list(untried))
     while pending := [j for j in untried if j not in images]:
         tries = {j: tried for j in pending if (tried := next(untried[j], None))}
         if refused := [schema.names[j] for j in pending if j not in tries]:
@@ -222,7 +233,7 @@ def images_of(
         sweeps = [(j, values) for j, (values, _) in tries.items()]
         for (j, values), Z in _try_all(steps, schema, sample[0], sweeps):
             if Z is not None:
-                image = _image(values, Z, gaps[j], smooth=tries[j][1])
+                image = _image(values, Z, gaps.get(j), smooth=tries[j][1])
                 if not image.smooth or image.monotone and suits(features.each[j], image):
                     images[j] = image
     outputs = np.concatenate([image.outputs for image in images.values()])

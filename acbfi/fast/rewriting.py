@@ -96,7 +96,8 @@ def translate(
 ) -> tuple[Any, Ints]:
     "The reading's nodes and roots, splitting on features in place of the estimator's columns."
     old, new = reading.nodes, reading.nodes.copy()
-    builder, fixed, smooth, redirect = _Builder(new), steps(schema, row[None])[0], {}, np.arange(len(old))
+    builder, fixed, redirect = _Builder(new), steps(schema, row[None])[0], np.arange(len(old))
+    smooth: dict[tuple[int, int], Ints] = {}  # The splits whose cuts must move, by feature and output
     owners = {int(out): (j, k) for j, image in enumerate(images) for k, out in enumerate(image.outputs)}
     order = np.argsort(old["feature"], kind="stable")
     starts = np.searchsorted(old["feature"][order], np.arange(len(fixed) + 1))
