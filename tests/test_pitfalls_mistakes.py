@@ -1,0 +1,144 @@
+"""Mistakes get an error that names the cause, and limits refuse before they use much."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from lightgbm import LGBMClassifier
+from plans_check import methods, prescribe, same
+from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
+from xgboost import XGBClassifier
+
+from acbfi import Domain, Explainer, Lever
+
+rng = np.random.default_rng(0)
+X = pd.DataFrame({"pay": rng.normal(50, 12, 1000).round(1), "debt": rng.integers(0, 40, 1000)})
+y = np.where(X.pay - X.debt > 20, "good", "bad")
+model = RandomForestClassifier(5, max_depth=4, random_state=0).fit(X, y)
+row = {"pay": 30, "debt": 35}
+
+
+@pytest.mark.parametrize(
+    "match, domain",
+    [
+        ("Did you mean 'debt'", lambda: Domain(immutable=["dept"])),
+        ("Did you mean 'debt'", lambda: Domain(indirect=["Debt"])),
+        ("Did you mean 'pay'", lambda: Domain([("pai", "debt")])),
+        ("Did you mean 'pay'", lambda: Domain(levers={"pays": Lever()})),
+        ("Did you mean 'pay'", lambda: Domain(one_hot={"group": ["pays"]})),
+        (r"low \(5\) is greater than high \(1\)", lambda: Domain(levers={"pay": Lever(low=5, high=1)})),
+        ("'pay', low .* is above high", lambda: Domain(levers={"pay": Lever(low=500)})),
+        ("cycle: (pay → debt → pay|debt → pay → debt)", lambda: Domain([("pay", "debt"), ("debt", "pay")])),
+        ("cycle: pay → pay", lambda: Domain([("pay", "pay")])),
+        ("immutable must be a list", lambda: Domain(immutable="pay")),
+        ("values must be a list", lambda: Domain(levers={"pay": Lever(values="12")})),
+        ("pairs", lambda: Domain(("pay", "debt"))),
+    ],
+)
+def test_mistakes_in_the_domain(match, domain):
+    with pytest.raises((ValueError, TypeError), match=match):
+        Explainer(model, X, domain(), desired="good")
+
+
+@pytest.mark.parametrize("desired", ["Good", 1, None, (0.5, None)])
+def test_an_unknown_label(desired):
+    with pytest.raises(ValueError, match="'bad', 'good'"):
+        Explainer(model, X, desired=desired)
+
+
+ESTIMATORS = [
+    RandomForestClassifier(2),
+    XGBClassifier(n_estimators=2),
+    LGBMClassifier(n_estimators=2, verbose=-1, n_jobs=1),
+    make_pipeline(StandardScaler(), LogisticRegression()),
+]
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_an_unfitted_model_and_a_target_left_in(estimator):
+    with pytest.raises(ValueError, match="not fitted"):
+        Explainer(estimator, X, desired=1)
+    for trained_on in (X.to_numpy(), X):
+        with pytest.raises(ValueError, match="'outcome'.*target"):
+            Explainer(estimator.fit(trained_on, y == "good"), X.assign(outcome=y), desired=1)
+
+
+@methods
+@pytest.mark.parametrize(
+    "stuck, goal, exact",
+    [
+        (DummyClassifier().fit(X, y), {"desired": "bad"}, False),
+        (lambda rows: np.zeros(len(rows)), {"desired": (1, None)}, False),
+        (DecisionTreeClassifier(min_samples_split=9999).fit(X, y), {"desired": "bad"}, True),
+        (XGBClassifier(n_estimators=3, gamma=1e9).fit(X, y == "bad"), {"desired": 1}, True),
+        (LGBMClassifier(min_child_samples=9999, verbose=-1, n_jobs=1).fit(X, y), {"desired": "bad"}, True),
+        (XGBClassifier(n_estimators=3).fit(X, y == "good"), {"desired": 1, "threshold": 0.999}, True),
+        (LinearRegression().fit(X, X.pay), {"desired": (1000, None)}, True),
+    ],
+)
+def test_an_unreachable_goal(method, stuck, goal, exact):
+    plan = Explainer(stuck, X, **goal).prescribe(row, method)
+    assert plan.status == ("infeasible" if exact and method == "auto" else "not_found")
+    assert not plan.success and not plan.actions
+
+
+@methods
+@pytest.mark.parametrize("cell", ["n/a", np.inf, [1, 2], 1e300])
+def test_one_unreadable_row_among_a_thousand(method, cell):
+    explainer, rows = Explainer(model, X, desired="good"), X.astype(object)
+    rows.iat[500, 0] = cell
+    with np.errstate(over="ignore"):
+        plans = explainer.prescribe_many(rows, method)
+    assert [i for i, plan in enumerate(plans) if not plan.success] == [500]
+    assert plans[500].status == "invalid_row" and ("'pay'" in plans[500].message or cell == 1e300)
+    after = 501 + int(np.argmax(model.predict(X[501:]) == "bad"))
+    assert same(plans[after], prescribe(explainer, X.iloc[after], method, "good"))
+
+
+PAST_THE_LIMITS = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+import numpy as np, pandas as pd
+from acbfi import Domain, Explainer, Lever
+
+numbers = pd.DataFrame(np.random.default_rng(0).random((50, 20))).add_prefix("x")
+ids = pd.DataFrame({"id": np.arange(300_000).astype(str), "x": np.arange(300_000.0)})
+for background, domain in [
+    (pd.DataFrame(np.zeros((5, 1001))), Domain()),
+    (pd.DataFrame(np.zeros((5, 200_000))).add_prefix("x_"), Domain()),
+    (ids, Domain()),
+    (ids.astype({"id": "category"}), Domain()),
+    (ids, Domain([("id", "x")], immutable=["id"])),
+    (numbers, Domain(levers={"x0": Lever(step=1e-15)})),
+    (numbers, Domain(levers={"x0": Lever(high=1e300)})),
+    (numbers, Domain(levers=dict.fromkeys(numbers, Lever(step=2.5e-7)))),
+]:
+    try:
+        Explainer(lambda rows: np.zeros(len(rows)), background, domain, desired=(1, None))
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
+def test_limits_refuse_within_a_cap_on_memory_and_time():
+    run = subprocess.run([sys.executable, "-c", PAST_THE_LIMITS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    expected = [
+        "1,001 features; the limit is 1,000",
+        "200,000 columns; the limit is 10,000",
+        *["'id' has more than 1,000 distinct values, too many to be a lever. List it as immutable"] * 2,
+        "too many for the graph",
+        *["the limit is 5,000,000. Give it a larger step"] * 2,
+        "the limit is 50,000,000",
+    ]
+    for message, part in zip(run.stdout.splitlines(), expected, strict=True):
+        assert part in message and len(message) < 250
