@@ -19,7 +19,7 @@ from .search.baselines import UNTARGETED, ShapTargeted, Wachter
 from .search.beam import Beam
 from .search.exact import exact
 from .search.general import General
-from .search.hints import climb, hints
+from .search.hints import hints
 from .search.rounds import Search
 from .support.display import brief
 from .support.kernels import Flags, Floats, Ints
@@ -96,26 +96,16 @@ def _is_open(results: Results) -> Flags:
 
 # %% ../nbs/11b_solving.ipynb #dbcc65c9
 def _console(problem: Problem, results: Results, people: Ints, reached: Floats) -> None:
-    size = (
-        2**19 // (results.before.shape[1] * max(len(problem.features.levers) + len(problem.excluded), 1)) + 1
-    )
-    for batch in _batches(people, size):
+    cells = results.before.shape[1] * (len(problem.features.levers) + len(problem.excluded) + 1)
+    for batch in _batches(people, 2**19 // cells + 1):
         X = results.before[batch]
-        best, relaxed = climb(problem, X)
-        Y, cost = problem.apply(X, best)
-        score, met, _ = problem.judge(Y)
+        best, (score, met, _), advice = hints(problem, X)
         sign = problem.goal.sign(score)
         reached[batch] = sign * np.fmax(sign * score, sign * reached[batch])
-        results.note[batch] = [
-            hint or note for hint, note in zip(hints(problem, X, relaxed), results.note[batch], strict=True)
-        ]
-        if (lucky := np.flatnonzero(met & np.isfinite(cost))).size:
-            _improve(
-                problem,
-                results,
-                batch[lucky],
-                verify(problem, X[lucky], np.arange(len(lucky)), best[lucky])[0],
-            )
+        results.note[batch] = [new or old for new, old in zip(advice, results.note[batch], strict=True)]
+        if met.any():  # the climb found a plan that the search had missed
+            found, _ = verify(problem, X[met], np.arange(met.sum()), best[met])
+            _improve(problem, results, batch[met], found)
 
 
 def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> Results:
