@@ -102,7 +102,7 @@ def translate(
     order = np.argsort(old["feature"], kind="stable")
     starts = np.searchsorted(old["feature"][order], np.arange(len(fixed) + 1))
     for out in np.flatnonzero(np.diff(starts)).tolist():
-        at = order[starts[out] : starts[out + 1]]
+        at: Ints = order[starts[out] : starts[out + 1]]
         if out not in owners:
             for same, asks in _questions(reading, at):
                 redirect[same] = old["left" if _route(fixed[out], *asks) else "right"][same]
