@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever
-from acbfi.durability import make_challengers
+from acbfi.refits import make_challengers
 
 PENALTY, LEVERS = 0.5, 2
 MODELS = {

@@ -14,7 +14,7 @@ from pandas.testing import assert_frame_equal, assert_index_equal
 from sklearn.ensemble import RandomForestClassifier
 
 from acbfi import Domain, Explainer, Lever, Plans, datasets
-from acbfi.durability import make_challengers
+from acbfi.refits import make_challengers
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plans_v1.jsonl"
 DAYS = pd.date_range("2024-03-30", periods=3)

@@ -6,12 +6,13 @@
 __all__ = ['hints']
 
 # %% ../../nbs/search/05_hints.ipynb #f1837517
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..columns import Numbers
-from ..features import window
+from ..features import Features, window
 from ..model import Verdict
 from ..problem import Problem
 from ..support.display import brief, exact
@@ -67,21 +68,33 @@ def _beyond(problem: Problem, X: Floats, levers: Ints) -> Floats:
     return np.asarray(values + 0 * X[:, levers, None])
 
 
-def _climb(problem: Problem, X: Floats) -> list[Floats]:
-    "Each person's best allowed actions, and some that each break one limit."
-    features, levers = problem.features, np.array(problem.features.levers, dtype=np.int64)
+def _allowed(features: Features, X: Floats, levers: Ints) -> Floats:
+    "Values from all over what each person may set each lever to."
     values = np.full((len(X), len(levers), _VALUES), np.nan)
     _spread_values(features.rules, features.grid, levers, np.require(X, np.float64, ["C", "W"]), values)
+    return values
+
+
+def _forbidden(problem: Problem, X: Floats) -> tuple[Ints, Floats]:
+    "The levers that have limits or were excluded, and values that they could take otherwise."
+    each, excluded = problem.features.each, np.array(problem.excluded, dtype=np.int64)
+    limited = [j for j in problem.features.levers if each[j].lever.given.keys() - {"weight", "order"}]
+    values = _beyond(problem, X, np.array(limited, dtype=np.int64))
+    if len(excluded):
+        restored = tuple(replace(f, role="lever") if j in excluded else f for j, f in enumerate(each))
+        values = np.hstack([values, _allowed(replace(problem.features, each=restored), X, excluded)])
+    return np.array([*limited, *excluded], dtype=np.int64), values
+
+
+def _climb(problem: Problem, X: Floats) -> list[Floats]:
+    "Each person's best allowed actions, and some that each break one limit."
+    levers = np.array(problem.features.levers, dtype=np.int64)
+    values = _allowed(problem.features, X, levers)
     path = [np.full(X.shape, np.nan)]
     for _ in range(min(problem.max_levers, len(levers)) + 1):
         unused = np.isnan(path[-1][:, levers, None])
         path.append(_best_step(problem, X, path[-1], levers, np.where(unused, values, np.nan), True))
-    best, limited = (
-        path[-2],
-        [j for j in features.levers if features.each[j].lever.given.keys() - {"weight", "order"}],
-    )
-    suspects = np.array([*limited, *problem.excluded], dtype=np.int64)
-    beyond = _beyond(problem, X, suspects)
+    best, (suspects, beyond) = path[-2], _forbidden(problem, X)
     # Move one of the best plan's own levers further, or swap its last for another.
     spare = (~np.isnan(best)).sum(axis=1) < problem.max_levers
     own = np.where(~np.isnan(best[:, suspects, None]) | spare[:, None, None], beyond, np.nan)
@@ -95,12 +108,11 @@ def _advice(problem: Problem, x: Floats, actions: Floats, lawful: bool) -> str:
     for j in acted:
         name, value = features.each[j].name, features.each[j].column.value(actions[j])
         if j in problem.excluded:
-            return f"A plan exists if {name!r} isn't excluded: it would be set to {exact(value)}."
+            return f"A plan exists if {name!r} isn't excluded: it would be set to {exact(value)}." * lawful
         if objection := features.objection(j, x[j], actions[j]):
-            return f"A plan exists if one limit is relaxed. At present {objection}"
-    if len(acted) > problem.max_levers:
-        return f"A plan exists with max_levers={len(acted)}."
-    return "A plan exists with finer steps." if lawful else ""
+            return f"A plan exists if the limits on {name!r} are relaxed. At present {objection}"
+    way = f"max_levers={len(acted)}" if len(acted) > problem.max_levers else "finer steps"
+    return f"A plan exists with {way}." * lawful
 
 
 def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
@@ -112,5 +124,5 @@ def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     advice = [""] * len(X)
     for i in np.flatnonzero(met.any(axis=0) & ~met[0]):
         first = met[:, i].argmax()
-        advice[i] = _advice(problem, X[i], A[first, i], np.isfinite(cost[first, i]))
+        advice[i] = _advice(problem, X[i], A[first, i], bool(np.isfinite(cost[first, i])))
     return A[0], Verdict._make(column[: len(X)] for column in verdict), advice

@@ -1,0 +1,25 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    code-copy: true
+    html-math-method: mathml # needs no script from another host
+    format-links: false
+    link-external-newwindow: false
+  gfm:
+    filters: [readme.lua]
+
+website:
+  search: true
+  page-navigation: true
+  navbar:
+    background: primary
+  sidebar:
+    style: floating
+    collapse-level: 1
+
+metadata-files: [nbdev.yml, sidebar.yml]
