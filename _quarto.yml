@@ -9,9 +9,8 @@ format:
     code-copy: true
     html-math-method: mathml # needs no script from another host
     format-links: false
-    link-external-newwindow: false
-  gfm:
-    filters: [readme.lua]
+
+filters: [readme.lua]
 
 website:
   search: true
