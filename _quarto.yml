@@ -7,6 +7,8 @@ format:
     css: styles.css
     toc: true
     code-copy: true
+    grid:
+      body-width: 960px
     html-math-method: mathml # needs no script from another host
     format-links: false
 

@@ -33,7 +33,7 @@ class Diagnosis:
     row: dict[Name, Any]  # The person's values
     score: float  # Their score
     met: bool  # Whether they meet the goal already
-    goal: Goal
+    goal: Goal  # What was asked for
     evaluations: int  # Rows scored
 
     def _change(self, gain: float) -> str:

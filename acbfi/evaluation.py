@@ -85,9 +85,7 @@ def evaluate(
     default = _run(explainer, rows, None)
     outcome, reference = default[0]._outcome, default[0].to_frame()
     problem, best = explainer._problem.reading(outcome.schema), outcome.results
-    optimum = np.where(
-        best.status == Status.optimal, best.cost + problem.lever_penalty * best.acted.sum(axis=1), np.nan
-    )
+    optimum = np.where(best.status == Status.optimal, best.objective(problem.lever_penalty), np.nan)
 
     needy = ~np.isin(best.status, (Status.already_met, Status.invalid_row))
     chosen, start = np.zeros(best.acted.shape, bool), perf_counter()

@@ -42,8 +42,7 @@ class Explainer:
         domain: Domain | None = None,  # By default, every column is a free lever and there is no graph
         *,
         desired: Any,  # A class label; for a regressor or a function, `(low, high)` with `None` for an open end
-        threshold: float
-        | None = None,  # Ask for P(desired) of at least this, and not for the predicted label
+        threshold: float | None = None,  # The least P(desired), in place of the predicted label
         max_levers: int = 3,  # The most actions in a plan
         lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
         random_state: int = 0,  # Picks the reference rows

@@ -57,6 +57,10 @@ class Results(NamedTuple):
         "The features that differ afterwards, by action or through the graph."
         return np.asarray(np.abs(self.after - self.before) > 0)
 
+    def objective(self, penalty: float) -> Floats:
+        "Cost, plus `penalty` for each action; infinite where the goal isn't met."
+        return np.where(self.success, self.cost + penalty * self.acted.sum(axis=1), np.inf)
+
     def take(self, which: Any) -> "Results":
         return Results._make(column[which] for column in self)
 

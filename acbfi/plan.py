@@ -18,7 +18,7 @@ from .outcome import Outcome, Status
 from .problem import Problem
 from .schema import Rows
 from .slack import range_of, score_alone
-from .support.display import brief, counted, exact, html, joined
+from .support.display import brief, counted, html, in_full, joined
 from .support.kernels import Floats
 from .support.names import Name
 
@@ -118,7 +118,7 @@ class Plan:
         "`ranges` and `score_without_downstream`, in words."
         steps = []
         for name, span in self.ranges.items():
-            values = list(dict.fromkeys(map(exact, span)))
+            values = list(dict.fromkeys(map(in_full, span)))
             target = " or ".join(values)
             if isinstance(span, tuple) and values[1:]:
                 words = "anything from {} to {}" if self._verb(name) == "change" else "between {} and {}"
@@ -168,7 +168,7 @@ class Plan:
         if actions := self.actions:
             steps = [
                 f"{self._verb(name)} {name} "
-                + (f"at {exact(v)}" if v == row[name] else f"from {exact(row[name])} to {exact(v)}")
+                + (f"at {in_full(v)}" if v == row[name] else f"from {in_full(row[name])} to {in_full(v)}")
                 for name, v in actions.items()
             ]
             sentences.append(_sentence(joined(steps)))
@@ -182,7 +182,7 @@ class Plan:
 
     def _repr_html_(self) -> str:
         row = self.row
-        changes = [(name, "action", exact(row[name]), exact(v)) for name, v in self.actions.items()]
+        changes = [(name, "action", in_full(row[name]), in_full(v)) for name, v in self.actions.items()]
         changes += [(name, "downstream", brief(row[name]), brief(v)) for name, v in self.downstream.items()]
         table = pd.DataFrame(changes, columns=["feature", "kind", "before", "after"]).set_index("feature")
         return html(f"[{self.status}] {self._verdict()}", *([table.rename_axis(None)] if changes else []))

@@ -37,8 +37,7 @@ class SCM:
     def __init__(
         self,
         edges: Any,  # `(parent, child)` pairs, or a networkx `DiGraph`
-        mechanisms: Mapping[Name, Any]
-        | None = None,  # An estimator or a formula, for children that aren't linear
+        mechanisms: Mapping[Name, Any] | None = None,  # Estimators or formulas, by child
     ) -> None:
         domain = Domain(edges, mechanisms=mechanisms or {})
         self.edges, self.mechanisms = domain.edges, domain.mechanisms

@@ -49,14 +49,10 @@ def _batches(people: Ints, size: int) -> Iterator[Ints]:
     return (people[start : start + size] for start in range(0, len(people), max(size, 1)))
 
 
-def _objective(problem: Problem, results: Results) -> Floats:
-    return np.where(results.success, results.cost + problem.lever_penalty * results.acted.sum(axis=1), np.inf)
-
-
 def _improve(problem: Problem, results: Results, people: Ints, new: Results) -> None:
     "Take the `new` plans for `people` where they are better, and count their evaluations either way."
     old = results.take(people)
-    better = _objective(problem, new) < _objective(problem, old)
+    better = new.objective(problem.lever_penalty) < old.objective(problem.lever_penalty)
     results.put(people[better], new.take(better))
     results.evaluations[people] = old.evaluations + new.evaluations
     results.diagnosed[people] = old.diagnosed + new.diagnosed
@@ -86,7 +82,9 @@ def _prove(problem: Problem, results: Results, people: Ints, room: int = 1) -> N
         new.evaluations[:] += proposal.evaluations + results.evaluations[batch]
         new.status[(new.status == Status.found) & proof.cheapest & trusted] = Status.optimal
         new.status[(new.status == Status.not_found) & proof.complete & trusted] = Status.infeasible
-        results.put(batch, new)
+        # A retry that runs out of work mustn't lose the plan that an earlier try found.
+        kept = new.objective(problem.lever_penalty) <= results.take(batch).objective(problem.lever_penalty)
+        results.put(batch[kept], new.take(kept))
         if room < 256:
             _prove(problem, results, batch[_is_open(new) & proof.cramped & trusted], 16 * room)
 

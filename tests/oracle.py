@@ -47,7 +47,9 @@ class World:
     def effect(self, child, old, new):
         complete = self.X[[child, *self.parents[child]]].dropna()
         design = pd.get_dummies(complete[self.parents[child]], dtype=float)
-        slopes = np.linalg.lstsq(design - design.mean(), complete[child] - complete[child].mean(), rcond=1e-9)[0]
+        slopes = np.linalg.lstsq(
+            design - design.mean(), complete[child] - complete[child].mean(), rcond=1e-9
+        )[0]
         old, new = (pd.get_dummies(rows[self.parents[child]], dtype=float) for rows in (old, new))
         old, new = (rows.reindex(columns=design.columns, fill_value=0.0) for rows in (old, new))
         return (new - old).fillna(0) @ slopes

@@ -1,5 +1,6 @@
 """On random small problems, `auto` equals brute force through the real model, and no plan breaks a rule."""
 
+import itertools
 import os
 
 import numpy as np
@@ -22,8 +23,16 @@ FAMILIES = {
     "lightgbm": (LGBMClassifier, LGBMRegressor, {"n_estimators": 15, "min_child_samples": 5, "verbose": -1}),
     "forest": (ensemble.RandomForestClassifier, ensemble.RandomForestRegressor, {"n_estimators": 6}),
     "extra": (ensemble.ExtraTreesClassifier, ensemble.ExtraTreesRegressor, {"n_estimators": 4}),
-    "boosting": (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor, {"n_estimators": 20}),
-    "histogram": (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor, {"max_iter": 15}),
+    "boosting": (
+        ensemble.GradientBoostingClassifier,
+        ensemble.GradientBoostingRegressor,
+        {"n_estimators": 20},
+    ),
+    "histogram": (
+        ensemble.HistGradientBoostingClassifier,
+        ensemble.HistGradientBoostingRegressor,
+        {"max_iter": 15},
+    ),
     "tree": (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor, {"max_depth": 6}),
     "linear": (linear_model.LogisticRegression, linear_model.Ridge, {"max_iter": 500}),
 }
@@ -34,18 +43,30 @@ GRADES = ["low", "mid", "high", "top"]
 def make_world(rng, categories):
     n = 240
     a = rng.integers(0, 9, n)
-    X = pd.DataFrame({"d": 0.0, "c": 0, "a": a, "b": rng.integers(0, 15, n) / 10, "flag": rng.integers(0, 2, n)})
+    X = pd.DataFrame(
+        {"d": 0.0, "c": 0, "a": a, "b": rng.integers(0, 15, n) / 10, "flag": rng.integers(0, 2, n)}
+    )
     X["c"] = np.clip(np.rint(6 - 0.6 * a + 2 * X.b + rng.normal(size=n)), 0, 10).astype(int)
     X["d"] = (0.2 * X.c + X.flag + rng.normal(size=n) / 2).round(2)
-    allowed = {"a": range(9), "b": np.arange(15) / 10, "flag": [0, 1], "c": range(11), "d": np.arange(-8, 20) / 2}
+    allowed = {
+        "a": range(9),
+        "b": np.arange(15) / 10,
+        "flag": [0, 1],
+        "c": range(11),
+        "d": np.arange(-8, 20) / 2,
+    }
     parents = {"c": ["a", "b"], "d": ["c", "flag"]}
     if categories:
         X["job"], X["grade"] = rng.choice(["x", "y", "z"], n), rng.choice(GRADES, n)
         X["d"] += 0.75 * (X.job == "y")
         allowed |= {"job": ["x", "y", "z"], "grade": GRADES}
         parents["d"].append("job")
-    parents = {child: kept for child in parents if (kept := [p for p in parents[child] if rng.random() < 0.6])}
-    y = sum(rng.normal() * (X[name] - X[name].mean()) / X[name].std() for name in ("a", "b", "c", "d", "flag"))
+    parents = {
+        child: kept for child in parents if (kept := [p for p in parents[child] if rng.random() < 0.6])
+    }
+    y = sum(
+        rng.normal() * (X[name] - X[name].mean()) / X[name].std() for name in ("a", "b", "c", "d", "flag")
+    )
     y += np.sin(X.a * X.b) + rng.normal(size=n) / 2
     if categories:
         y += (X.job == "y") - 0.5 * X.grade.map(GRADES.index)
@@ -99,7 +120,9 @@ def make_case(family, seed):
     if regress:  # ends that the model really predicts, so that ties happen
         low, high = map(float, np.sort(model.predict(X))[[150, 190]])
         goal = {"desired": [(low, None), (None, -low), (low, high)][rng.integers(3)]}
-        low, high = (sign * np.inf if end is None else end for sign, end in zip((-1, 1), goal["desired"], strict=True))
+        low, high = (
+            sign * np.inf if end is None else end for sign, end in zip((-1, 1), goal["desired"], strict=True)
+        )
         holds = lambda m, rows: (m.predict(rows) >= np.float64(low)) & (m.predict(rows) <= np.float64(high))  # noqa: E731
     elif rng.random() < 0.5:
         goal = {"desired": int(rng.integers(2))}
@@ -122,11 +145,15 @@ def test_auto_equals_brute_force(family, seed):
     for i, plan in enumerate(explainer.prescribe_many(rows)):
         row = rows.iloc[[i]]
         best = world.best(row, meets, max_levers, penalty)
-        assert plan.status == ("already_met" if meets(row)[0] else "optimal" if best < np.inf else "infeasible")
+        assert plan.status == (
+            "already_met" if meets(row)[0] else "optimal" if best < np.inf else "infeasible"
+        )
         if plan.success:
             assert plan.cost + penalty * len(plan.actions) == pytest.approx(best, abs=1e-7)
             assert meets(plan.counterfactual)[0]
-            assert all(value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items())
+            assert all(
+                value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items()
+            )
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
@@ -143,3 +170,38 @@ def test_beam_plans_hold_and_follow_the_rules(method, seed):
         after, cost = world.play(row, [plan.actions])
         pd.testing.assert_frame_equal(plan.counterfactual.reset_index(drop=True), after)
         assert not plan.success or plan.cost == pytest.approx(cost[0])
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_discrete_and_custom_children_keep_the_proof(seed):
+    """Ordered children that levers move, and custom ones that they can't, against every plan tried in turn."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"age": rng.integers(20, 60, 300), "a": rng.integers(0, 8, 300)})
+    X["pay"], X["job"] = X.age // 10 + rng.integers(0, 7, 300), rng.choice(["x", "y", "z"], 300)
+    X["flag"] = (X.a + 2 * (X.job == "y") + rng.logistic(size=300) > 4).astype(int)
+    X["grade"] = pd.qcut(X.pay - X.a + 3 * X.flag + rng.logistic(size=300), 4, labels=GRADES)
+    y = np.column_stack([X.a / 3, X.pay / 3, X.job == "z", X.flag, X.grade.cat.codes]) @ rng.normal(size=5)
+    encode = make_column_transformer((OneHotEncoder(), ["job", "grade"]), remainder="passthrough")
+    model = make_pipeline(encode, XGBClassifier(n_estimators=15)).fit(
+        X, y + rng.normal(size=300) / 2 > np.median(y)
+    )
+    edges = [
+        ("age", "job"),
+        ("age", "pay"),
+        ("a", "flag"),
+        ("job", "flag"),
+        *((p, "grade") for p in ("a", "pay", "flag")),
+    ]
+    levers = {"pay": Lever(["up", "down"][seed % 2])}
+    domain = Domain(edges, [], ["grade"] * (seed % 3 > 0), levers, {"pay": lambda parents: parents.age / 10})
+    explainer, rows = Explainer(model, X, domain, desired=1, max_levers=2), X[model.predict(X) == 0].head(8)
+    for i, plan in enumerate(explainer.prescribe_many(rows, exclude=["age"])):
+        problem, x, _ = plan._with_model("plans")
+        values = [[np.nan, *np.concatenate(problem.features.moves(j, now))] for j, now in enumerate(x)]
+        A = np.array([actions for actions in itertools.product(*values) if np.isfinite(actions).sum() <= 2])
+        Y, cost = problem.apply(np.tile(x, (len(A), 1)), A)
+        objective = cost + 0.5 * np.isfinite(A).sum(axis=1)
+        best = objective.min(where=model.predict(problem.schema.frame(Y)) == 1, initial=np.inf)
+        assert plan.status == ("optimal" if best < np.inf else "infeasible"), i
+        assert not plan.success or plan.cost + 0.5 * len(plan.actions) == pytest.approx(best)

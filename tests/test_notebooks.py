@@ -13,7 +13,9 @@ NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints"
 
 # Forking from a server that has done the imports saves a few seconds for each notebook.
 processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-processes.set_forkserver_preload(["nbdev.test", "pytest", "acbfi", "sklearn.ensemble", "treelite", "networkx"])
+processes.set_forkserver_preload(
+    ["nbdev.test", "pytest", "acbfi", "sklearn.ensemble", "treelite", "networkx"]
+)
 
 
 def run(path, log):

@@ -164,7 +164,7 @@ def _spread(space: Space, bench: Bench, x: Floats, axes: int, box: Ints, corner:
             low, high = space.grid[box[axis.action, 0]], space.grid[box[axis.action, 1]]
             if corner:
                 low = high = low if bench.chosen[axis.action] % 2 else high
-        cost += step(space.wiring, j, x, bench.lo, bench.hi, low, high, 0.0)
+        cost += step(space.wiring, j, x, bench.lo, bench.hi, low, high, x[j])
         if not corner:
             axis.low, axis.high = bench.lo[j], bench.hi[j]
             axis.near = min(max(x[j], axis.low), axis.high)

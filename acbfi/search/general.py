@@ -15,7 +15,7 @@ from ..effects import Effects, effects_of
 from ..problem import Problem
 from .beam import Beam
 from .rounds import Person, Proposal, Rounds, in_rounds
-from .steps import StepGrid, around, neighbours, setting, shrunk, steps_of
+from .steps import StepGrid, around, neighbours, setting, shrunk, step_grid
 from ..support.kernels import Floats, Ints
 
 # %% ../../nbs/search/03b_general.ipynb #dc79b1d4
@@ -167,7 +167,7 @@ class General:
         yield from Beam(budget=min(Beam.budget, self.evaluations)).rounds(problem, person, effects)
         levers = np.flatnonzero(effects.levers[person.place])
         levers = levers[np.argsort(-effects.score[person.place, levers].round(9), kind="stable")]
-        yield from _refine(_Trials(steps_of(problem, person.x), person, start, self.evaluations), levers)
+        yield from _refine(_Trials(step_grid(problem, person.x), person, start, self.evaluations), levers)
 
     def __call__(self, problem: Problem, X: Floats) -> Proposal:
         effects, starts = (
