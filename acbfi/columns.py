@@ -122,7 +122,7 @@ class Categories:
         where: Any = slice(None)
         if len(labels) > 200:  # look each label up once
             with suppress(TypeError):  # a cell that is no label is reported below
-                where, labels = pd.factorize(labels, use_na_sentinel=False)
+                where, labels = labels.factorize(use_na_sentinel=False)
         labels = labels if isinstance(labels, list) else labels.tolist()
         values = np.array([code(i, label) for i, label in enumerate(labels)], dtype=np.float64)[where]
         if not new:

@@ -87,8 +87,12 @@ def reloaded(plans, path):
     assert len([json.loads(line, parse_constant=refuse) for line in written.splitlines()]) == len(plans) + 1
     loaded = Plans.load(path)
     assert loaded == plans
-    assert_frame_equal(loaded.counterfactuals, plans.counterfactuals, check_exact=True)
-    assert_frame_equal(loaded.to_frame(), plans.to_frame(), check_exact=True)
+    strictly = {
+        "check_exact": True,
+        "check_index_type": "equiv" if len(plans) else False,
+    }  # an empty index has no labels to type
+    assert_frame_equal(loaded.counterfactuals, plans.counterfactuals, **strictly)
+    assert_frame_equal(loaded.to_frame(), plans.to_frame(), **strictly)
     for old, new in zip(plans[:12], loaded[:12], strict=True):
         assert (new.row, new.actions, new.downstream) == (old.row, old.actions, old.downstream)
         assert new == old and new.counterfactual.dtypes.equals(old.counterfactual.dtypes)
