@@ -136,7 +136,7 @@ def local_cbfi(
 def global_cbfi(
     model: Any,
     X: pd.DataFrame,  # Preferably rows that the model wasn't trained on
-    y: Any,  # Their true labels or numbers, in the same order
+    y: Any,  # Their true labels or numbers: in the same order, or a Series with their index
     *,
     features: Any = None,  # As in `local_cbfi`
     by_class: bool = False,  # A table for each true label, under a first index level
@@ -146,7 +146,9 @@ def global_cbfi(
 ) -> pd.DataFrame:
     "`g1` to `g4` and `importance` over a data set. Rows with gaps are left out if the model refuses them."
     _check_count("repeats", repeats)
-    frame, truth = as_frame(X, "X"), np.asarray(y)
+    frame = as_frame(X, "X")
+    shuffled_y = isinstance(y, pd.Series) and y.index.is_unique and set(y.index) == set(frame.index)
+    truth = np.asarray(y.loc[frame.index] if shuffled_y else y)
     if truth.shape != (len(frame),) or pd.isna(truth).any():
         raise ValueError(f"y must hold one value, with no gaps, for each of the {len(frame):,} rows of X.")
     schema = schema_of(frame, Domain(one_hot=one_hot or {}))

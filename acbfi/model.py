@@ -161,7 +161,10 @@ class Model:
         answer = self._ask(self.output, frame)
         if self.goal.numeric:
             if answer.ndim != 1:
-                raise ValueError(f"The model must give one number per row, but gave shape {answer.shape}.")
+                raise ValueError(
+                    f"The model must give one number per row, but gave shape {answer.shape}. "
+                    "Pass the classifier itself, or pick one column."
+                )
             return answer.astype(np.float64), np.zeros(len(frame))
         if self.output == "predict":
             hit = (answer == self.goal.desired).astype(np.float64)
@@ -228,9 +231,14 @@ def _own_columns(estimator: Any, header: list[Name]) -> list[Name] | None:
     if made_up and not (names and set(names) <= set(spelt)):
         count = getattr(estimator, "n_features_in_", 0) or len(names) or len(header)
         if count != len(header):
+            advice = (
+                "Is the target among them?"
+                if count < len(header)
+                else "If it has steps in front, pass the whole Pipeline."
+            )
             raise ValueError(
                 f"The model was trained on {count} columns, but the background has {len(header)}: "
-                f"{listing(header, 30)}. Is the target among them?"
+                f"{listing(header, 30)}. {advice}"
             )
         return None
     if absent := [name for name in names if name not in spelt]:
@@ -257,6 +265,10 @@ def _output(estimator: Any, goal: Goal) -> Model:
     if np.ndim(classes[0]):
         raise ValueError("The model has several outputs. Wrap the one that matters in a function.")
     labels = [plain(label) for label in classes]
+    if goal.numeric:
+        raise ValueError(
+            f"For a classifier, desired is one label, not a pair or a list. Known: {listing(labels)}."
+        )
     if goal.desired not in labels:
         raise unknown("label for desired:", goal.desired, labels)
     methods = ["predict_proba", "decision_function", "predict"]

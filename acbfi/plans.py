@@ -39,7 +39,9 @@ class Plans(Sequence[Plan]):
     def __getitem__(self, which: Any) -> "Plan | Plans":
         if isinstance(which, slice | list | np.ndarray | pd.Series):
             return Plans(self._outcome.take(np.arange(len(self))[which]), self._problem)
-        return Plan(self._outcome.take([range(len(self))[as_position(which)]]), self._problem)
+        if not -len(self) <= as_position(which) < len(self):
+            raise IndexError(f"Plans are indexed by position, not by label, and there are {len(self):,}.")
+        return Plan(self._outcome.take([as_position(which)]), self._problem)
 
     def to_frame(self) -> pd.DataFrame:
         "One row per person, under their own index."
@@ -96,19 +98,22 @@ class Plans(Sequence[Plan]):
         "Read what `save` wrote. It runs no code. `explainer.verify` says whether the plans still hold."
         return cls(read_records(path))
 
-    def __repr__(self) -> str:
+    def _tally(self) -> str:
         counts = np.bincount(self._outcome.results.status, minlength=len(Status))
         tally = joined(
             [f"{count:,} {status.name}" for status, count in zip(Status, counts, strict=True) if count]
         )
         return f"{counted(len(self), 'plan')}{': ' * bool(tally)}{tally}."
 
+    def __repr__(self) -> str:
+        return "\n".join([self._tally(), *(f"- {plan!r}" for plan in (self if len(self) <= 5 else ()))])
+
     def _repr_html_(self) -> str:
         head = self[:10].to_frame()[["status", "cost", "score_before", "score_after"]]
         head["actions"] = [
             joined([f"{name} → {v}" for name, v in plan.actions.items()]) for plan in self[:10]
         ]
-        return html(f"{self!r}{' The first 10:' * (len(self) > 10)}", head)
+        return html(f"{self._tally()}{' The first 10:' * (len(self) > 10)}", head)
 
     def __eq__(self, other: object) -> bool:
         return self._outcome == other._outcome if isinstance(other, Plans) else NotImplemented

@@ -23,7 +23,7 @@ from .search.hints import hints
 from .search.rounds import Search
 from .support.display import brief
 from .support.kernels import Flags, Floats, Ints
-from .support.names import unknown
+from .support.names import listing, unknown
 from .verifying import verify
 
 # %% ../nbs/11b_solving.ipynb #50e74fe4
@@ -120,8 +120,9 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     failed = np.flatnonzero(np.isin(results.status, (Status.infeasible, Status.not_found)) & explain)
     if search is None:
         _console(problem, results, failed, reached)
-    for i in failed[~np.isnan(reached[failed]) & ~results.success[failed]]:
-        results.note[i] = (
-            f"The best score reached was {brief(float(reached[i]), 3)}. {results.note[i]}".strip()
-        )
+    for i in failed[~results.success[failed]]:
+        gaps = [problem.schema.names[j] for j in problem.features.levers if np.isnan(X[i, j])]
+        best = "" if np.isnan(reached[i]) else f"The best score reached was {brief(float(reached[i]), 3)}."
+        missing = f"No plan may set {listing(gaps)}, which this row lacks." if gaps else ""
+        results.note[i] = " ".join(filter(None, [best, results.note[i], missing]))
     return results

@@ -81,9 +81,9 @@ website:
               - 08c_population.ipynb
               - 09a_outcome.ipynb
               - 09b_slack.ipynb
-              - 10a_plan.ipynb
-              - 10b_records.ipynb
-              - 10c_audit.ipynb
+              - 10c_plan.ipynb
+              - 10a_records.ipynb
+              - 10b_audit.ipynb
               - 10d_plans.ipynb
               - 11d_rechecking.ipynb
               - 14a_metrics.ipynb

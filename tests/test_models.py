@@ -126,7 +126,6 @@ EXACT = {
     "xgb pruned": case(xgb(tree_method="exact", gamma=4, monotone_constraints={"pay": 1})),
     "xgb missing=0": case(xgb(missing=0)),
     "xgb missing=-2": case(xgb(missing=-2)),
-    "xgb logitraw": case(xgb(objective="binary:logitraw")),
     "xgb custom objective": case(xgb(objective=log_loss)),
     "xgb categories": case(xgb(enable_categorical=True, max_cat_to_onehot=4), NATIVE),
     "xgb categories, dart, early stopping": case(

@@ -189,3 +189,9 @@ def test_population_shares_and_check(width):
 def test_importing_acbfi_loads_no_plotting_library():
     code = "import sys, acbfi; sys.exit('matplotlib' in sys.modules or 'seaborn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", sorted(set(plots.__all__) - {"causal_graph"}))
+def test_the_wrong_kind_of_result_is_named(name):
+    with pytest.raises(TypeError, match="This plot takes .*, not this list"):
+        getattr(plots, name)([])

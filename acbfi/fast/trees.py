@@ -145,7 +145,7 @@ def _xgboost_parts(booster: Any) -> tuple[Any, list[Any]]:
 def _xgboost_labels(stored: dict[str, Any]) -> list[Any] | None:
     if "offsets" not in stored:
         return list(stored["values"])
-    text = bytes(value % 256 for value in stored["values"])
+    text = bytes(value % 256 for value in stored.get("utf8_bytes") or stored["values"])  # by version
     # XGBoost garbles other text, and then only accepts the order of training.
     return [text[a:b].decode() for a, b in pairwise(stored["offsets"])] if text.isascii() else None
 
@@ -158,7 +158,7 @@ def trained_categories(estimator: Any) -> list[Any] | None:
         return None
     if "c" not in (estimator.get_booster().feature_types or ()):
         return []
-    return [_xgboost_labels(s) for s in _xgboost_parts(estimator.get_booster())[1] if s["values"]]
+    return [_xgboost_labels(s) for s in _xgboost_parts(estimator.get_booster())[1] if any(s.values())]
 
 
 def _xgboost(estimator: Any, sparse: bool) -> Reading:

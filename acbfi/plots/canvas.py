@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'SKY', 'ORANGE', 'VERMILION', 'INK', 'GREY', 'PALE', 'SIGNED', 'FONT', 'shorten', 'literal', 'signed',
-           'canvas', 'strongest', 'heading', 'fitting', 'rows', 'margin', 'key']
+           'expect', 'canvas', 'strongest', 'heading', 'fitting', 'rows', 'margin', 'key']
 
 # %% ../../nbs/plots/01_canvas.ipynb #f642eb64
 from collections.abc import Iterable, Sequence
@@ -45,6 +45,12 @@ def signed(value: float) -> str:
     return ("+" if value > 0 else "−" if value < 0 else "") + brief(abs(value), 2)
 
 # %% ../../nbs/plots/01_canvas.ipynb #f7a99a22
+def expect(subject: Any, attribute: str, wanted: str) -> None:
+    "Refuse a `subject` that lacks `attribute`, as the wrong kind of result for a plot."
+    if not hasattr(subject, attribute):
+        raise TypeError(f"This plot takes {wanted}, not this {type(subject).__name__}.")
+
+
 def canvas(ax: Axes | None, width: float, height: float) -> Axes:
     "`ax`, or the axes of a new figure of this size in inches."
     if ax is None:

@@ -26,6 +26,7 @@ from acbfi.plots.canvas import (
     SKY,
     VERMILION,
     canvas,
+    expect,
     fitting,
     heading,
     key,
@@ -62,6 +63,7 @@ def decomposition(
     top: int = 15,  # The most features to show
 ) -> Axes:
     "Each feature's main effect beside its interactions, with standard errors."
+    expect(diagnosis, "effects", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = diagnosis.effects.iloc[strongest(diagnosis.effects["score"], top)]
     ax = rows(ax, [literal(name) for name in table.index])
     _beside(ax, table, {"c_g1": ("main effect (C_G1)", BLUE), "c_g4": ("interaction (C_G4)", ORANGE)})
@@ -87,6 +89,7 @@ def cbfi_shares(
     top: int = 15,
 ) -> Axes:
     "The four kinds of case for each feature or set, the most important first."
+    expect(table, "importance", "the table from local_cbfi or global_cbfi")
     shown = table.iloc[strongest(table["importance"].abs(), top)]
     ax = rows(ax, [literal(name, 40) for name in shown.index], width=7)
     heading(ax, "Case-based importance", len(shown), len(table))
@@ -131,6 +134,7 @@ def interaction_graph(
     pairs: int = 12,  # The most pairs to join
 ) -> Axes:
     "Features on a ring, joined by their strongest interactions."
+    expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = _entangled(diagnosis.pairs, top)
     ax, places = canvas(ax, 7.5, 3.4 + 0.08 * len(table)), _ring(len(table))
     first, second = np.triu_indices(len(table), 1)
@@ -167,6 +171,7 @@ def interaction_heatmap(
     top: int = 15,
 ) -> Axes:
     "C_G4 for every pair: blue for synergy and vermilion for suppression."
+    expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     import seaborn as sns
 
     table = _entangled(diagnosis.pairs, top)
@@ -198,6 +203,7 @@ def population(
     top: int = 15,
 ) -> Axes:
     "The population's bottlenecks, each with its strongest interaction."
+    expect(diagnoses, "summary", "the result of explainer.diagnose_many(rows)")
     summary = diagnoses.summary
     chosen = strongest(summary["bottleneck"] + 1e-6 * summary["target"], top)
     table, pairs = summary.iloc[chosen], diagnoses.pairs.reindex(summary.index).round(12).iloc[chosen]
@@ -217,6 +223,7 @@ def audit(
     top: int = 30,  # The most groups to show; the largest are kept
 ) -> Axes:
     "By group, the share with a plan, the share proved to have none, and the cost."
+    expect(table, "with_plan", "the table from plans.audit(by=...)")
     shown = table.iloc[sorted(strongest(table["people"], top))]
     ax = rows(ax, [f"{literal(group)} ({people:,.0f})" for group, people in shown["people"].items()], 7.5)
     share, none, places = shown["with_plan"], shown["proved_none"], range(len(shown))

@@ -18,7 +18,20 @@ from ..domain import Domain
 from ..explainer import Explainer
 from ..graph_check import GraphCheck, fitted_edges
 from ..plan import Plan
-from .canvas import BLUE, GREY, INK, ORANGE, PALE, SKY, VERMILION, heading, key, shorten, strongest
+from acbfi.plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    SKY,
+    VERMILION,
+    expect,
+    heading,
+    key,
+    shorten,
+    strongest,
+)
 from .layers import Box, Edge, draw_graph
 from ..propagation import Propagator
 from ..scm import SCM
@@ -101,6 +114,7 @@ def graph_check(
     pairs: int = 6,  # The most contradictions to draw, largest first
 ) -> Axes:
     "The graph, with each mechanism's held-out fit and the independences that the data contradicts."
+    expect(check, "contradicted", "the result of scm.check()")
     failed = check.contradicted.iloc[strongest(check.contradicted["effect"], pairs)]
     doubts = list(zip(failed["feature"], failed["other"], strict=True))
     fits = {name: [f"fit {fit:z.2f}"] for name, fit in check.mechanisms["fit"].dropna().items()}

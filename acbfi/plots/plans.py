@@ -26,6 +26,7 @@ from acbfi.plots.canvas import (
     ORANGE,
     SIGNED,
     canvas,
+    expect,
     heading,
     key,
     literal,
@@ -71,6 +72,7 @@ def _steps(plan: Plan, problem: Problem, x: Floats, y: Floats) -> list[tuple[str
 
 def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
     "The score from before the plan to after it, with actions apart from downstream effects."
+    expect(plan, "actions", "one Plan")
     problem, x, actions = plan._with_model("waterfall")
     y = problem.apply(x[None], actions[None])[0][0]
     steps = _steps(plan, problem, x, y)
@@ -175,6 +177,7 @@ def boundary(
     limits: Mapping[Name, tuple[float, float]] | None = None,  # The range to map, for a numeric lever
 ) -> Axes:
     "A map of the score over two levers, through the SCM, with the boundary and the plan on it."
+    expect(plan, "actions", "one Plan")
     problem, x, actions = plan._with_model("map")
     y, two = problem.apply(x[None], actions[None])[0][0], _two(plan, problem, x, levers)
     ranges = {problem.schema.own_position(name): tuple(span) for name, span in (limits or {}).items()}

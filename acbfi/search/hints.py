@@ -108,7 +108,9 @@ def _advice(problem: Problem, x: Floats, actions: Floats, lawful: bool) -> str:
     for j in acted:
         name, value = features.each[j].name, features.each[j].column.value(actions[j])
         if j in problem.excluded:
-            return f"A plan exists if {name!r} isn't excluded: it would be set to {in_full(value)}." * lawful
+            return (
+                f"A plan exists if {name!r} isn't excluded: setting it to {in_full(value)} would do." * lawful
+            )
         if objection := features.objection(j, x[j], actions[j]):
             return f"A plan exists if the limits on {name!r} are relaxed. At present {objection}"
     way = f"max_levers={len(acted)}" if len(acted) > problem.max_levers else "finer steps"
