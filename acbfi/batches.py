@@ -34,7 +34,7 @@ def _default_size(problem: Problem, exact: bool, share: int) -> int:
     if not exact:
         return min(64, share)
     nodes = sum(len(copy.nodes) for copy in problem.copies)
-    return min(2000, max(16, 10_000_000 // (nodes + 1)), max(share, 100))
+    return min(2000, max(200, 20_000_000 // (nodes + 1)), max(share, 100))
 
 
 def _chunks(rows: Rows, people: Ints, size: int) -> list[Ints]:

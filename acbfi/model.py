@@ -134,6 +134,7 @@ class Model:
     spread: float = 1.0
     likeliest: bool = False  # `predict` gave the likeliest class on the background
     certain: bool = False  # And does so by definition
+    blur: float = 1e-5  # Apart from leads this small, which it may round or break another way
 
     def inputs(self, frame: pd.DataFrame) -> Any:
         "`frame` as the model was trained on it."
@@ -196,7 +197,7 @@ class Model:
         met = lead > 0 if self.label else lead >= 0  # a tie goes to the first class
         if self.output != "predict" and (not self.likeliest or final and not self.certain):
             met = self.predict(frame) == self.goal.desired
-        elif final and (close := np.abs(lead) < 1e-5).any():
+        elif final and (close := np.abs(lead) < self.blur).any():
             met[close] = self.predict(frame[close]) == self.goal.desired
         return self.rate(score)._replace(met=met & ~np.isnan(score))
 
@@ -315,4 +316,10 @@ def model_of(estimator: Any, goal: Goal, sample: pd.DataFrame) -> Model:
     objective = getattr(final, "objective", None) or "binary"
     usual = objective in ("binary", "binary:logistic", "multiclass", "multi:softprob")
     certain = likeliest and usual and is_stock(final) and type(final).__name__ in _LIKELIEST
-    return replace(model, likeliest=likeliest, certain=certain)
+    # A forest's `predict` is the argmax of the very same probabilities, so its many ties need no second call.
+    argmax = (
+        certain
+        and type(final).__name__.startswith(("RandomForest", "ExtraTrees"))
+        and "predict" not in vars(final)
+    )
+    return replace(model, likeliest=likeliest, certain=certain, blur=0.0 if argmax else model.blur)
