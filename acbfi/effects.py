@@ -92,7 +92,8 @@ def targets(score: Floats, levers: Flags) -> list[int]:
     ranked = np.flatnonzero(levers)[np.argsort(-score[levers].round(12), kind="stable")]
     if len(ranked) <= 2:
         return list(map(int, ranked))
-    above = int((score[ranked].round(12) >= np.percentile(score[ranked].round(12), 25)).sum())
+    scores = score[ranked].round(12)
+    above = int((scores >= scores[-1 - math.ceil((len(ranked) - 1) / 4)]).sum())  # the 25th percentile
     return list(map(int, ranked[: max(2, min(above, 15, math.ceil(0.75 * len(ranked))))]))
 
 

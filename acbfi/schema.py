@@ -195,7 +195,13 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
     elif isinstance(rows, list) and all(isinstance(row, Mapping | pd.Series) for row in rows):
         rows = pd.DataFrame(rows, columns=None if rows else list(schema.header))
     frame = as_frame(rows, "rows")
-    X, schema, faults = schema.read({name: cells.array for name, cells in frame.items()})
+    if len(frame) == 1:  # taking each column out of a frame would cost more than the search
+        cells = {
+            name: [cell] for name, cell in zip(frame.columns, frame.to_numpy(dtype=object)[0], strict=True)
+        }
+    else:
+        cells = {name: column.array for name, column in frame.items()}
+    X, schema, faults = schema.read(cells)
     return Rows(X, schema, frame.index, faults)
 
 

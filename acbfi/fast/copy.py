@@ -34,30 +34,65 @@ def leaf_value(nodes: Any, at: int, x: Floats) -> float:
     return float(nodes[at].cut)
 
 
+_BLOCK = 512
+
+
 @kernel
-def _add_leaves(nodes: Any, children: Ints, roots: Ints, X: Floats, walking: Ints, margins: Floats) -> None:
-    rows, places = walking[0], walking[1]
-    for start in range(0, len(X), len(rows)):
-        size = min(len(rows), len(X) - start)
+def _find_odd(X: Floats, usual: Floats, odd: Ints, counts: Ints) -> bool:
+    "Each column's majority value, if it has one, and the rows that differ from it. Whether those are few."
+    total = 0
+    for j in range(len(usual)):
+        lead = count = 0
+        for i in range(len(X)):
+            usual[j] = usual[j] if lead else X[i, j]
+            lead += 1 if X[i, j] == usual[j] or not lead else -1
+        for i in range(len(X)):
+            odd[j, count] = i
+            count += X[i, j] != usual[j]
+        counts[j], total = count, total + count
+    return 2 * total < X.size
+
+
+@kernel
+def _child(nodes: Any, children: Ints, at: Any, value: float) -> Any:
+    return np.uint32(children[at, np.uint32((value > nodes[at].cut) + 2 * np.isnan(value))])
+
+
+@kernel
+def _add_leaves(nodes: Any, children: Ints, roots: Ints, X: Floats, room: Any, margins: Floats) -> None:
+    usual, odd, counts, walking, leaves = room
+    rows, places, left = walking[0], walking[1], walking[2]
+    for start in range(0, len(X), _BLOCK):
+        block, sums = X[start : start + _BLOCK], margins[start : start + _BLOCK]
+        alike = _find_odd(block, usual, odd, counts)
         for root in roots:
-            if nodes[root].feature == LEAF:
-                for i in range(size):
-                    margins[start + i] += nodes[root].cut
-                continue
-            count = size
-            for i in range(size):
-                rows[i], places[i] = start + i, root
+            at, count = np.uint32(root), 0
+            for i in range(len(block)):
+                rows[i], places[i], left[i] = i, at, 0
+            while alike and nodes[at].feature != LEAF:
+                j = np.uint32(nodes[at].feature)
+                onward = _child(nodes, children, at, usual[j])
+                for row in odd[j, : counts[j]]:
+                    child = _child(nodes, children, at, block[row, j])
+                    leaving = (child != onward) & (left[row] == 0)
+                    rows[np.uint32(count)], places[np.uint32(count)] = row, child
+                    left[row], count = left[row] + leaving, count + leaving
+                at = onward
+            leaves[:] = nodes[at].cut
+            count = count if alike else len(block)
             while count:
                 kept = 0
                 for i in range(count):
-                    row, node = rows[i], nodes[places[i]]
-                    value = X[row, np.uint32(node.feature)]
-                    at = np.uint32(children[places[i], np.uint32((value > node.cut) + 2 * np.isnan(value))])
-                    done = nodes[at].feature == LEAF
-                    margins[row] += nodes[at].cut if done else 0.0
-                    rows[kept], places[kept] = row, at
-                    kept += not done
+                    row, at = rows[i], places[i]
+                    leaves[row], j = nodes[at].cut, np.uint32(max(nodes[at].feature, 0))
+                    rows[np.uint32(kept)], places[np.uint32(kept)] = (
+                        row,
+                        _child(nodes, children, at, block[row, j]),
+                    )
+                    kept += nodes[at].feature != LEAF
                 count = kept
+            for i in range(len(block)):
+                sums[i] += leaves[i]
 
 # %% ../../nbs/fast/03_copy.ipynb #3378fa21
 def _fingerprint(model: Model) -> list[Any]:
@@ -94,8 +129,9 @@ class FastCopy:
     def margins(self, X: Floats) -> Floats:
         margins = self.base + (np.nan_to_num(X) @ self.slopes if self.slopes.any() else np.zeros(len(X)))
         children = self.nodes.view(np.int32).reshape(len(self.nodes), -1)[:, 3:]
-        walking = np.empty((2, 512), np.uint32)
-        _add_leaves(self.nodes, children, self.roots, np.require(X, np.float64, ["C", "W"]), walking, margins)
+        d, walking = X.shape[1], np.empty((3, _BLOCK + 1), np.uint32)
+        room = np.zeros(d), np.empty((d, _BLOCK), np.uint32), np.empty(d, np.int64), walking, np.empty(_BLOCK)
+        _add_leaves(self.nodes, children, self.roots, np.require(X, np.float64, ["C", "W"]), room, margins)
         return margins
 
     def scores(self, X: Floats) -> Floats:
