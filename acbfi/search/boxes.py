@@ -14,7 +14,7 @@ from ..fast.copy import leaf_value
 from ..features import count_upto
 from ..propagation import step
 from .leaves import Reach, Space
-from ..support.kernels import Floats, Ints, kernel
+from ..support.kernels import Floats, Ints, inlined_kernel, inner_kernel
 
 # %% ../../nbs/search/04b_boxes.ipynb #9250ecc1
 SLACK = 1e-9  # A plan must be cheaper by this much to count as cheaper
@@ -70,7 +70,7 @@ def bench_for(space: Space, size: int, leaves: int) -> Bench:
     )
 
 # %% ../../nbs/search/04b_boxes.ipynb #1a37996c
-@kernel
+@inner_kernel
 def _rate(space: Space, y: Floats) -> tuple[bool, float]:
     "Whether the point `y` may meet every demand, and its signature: zero if it surely does."
     mixed = np.uint64(0)
@@ -91,14 +91,14 @@ def _rate(space: Space, y: Floats) -> tuple[bool, float]:
     return True, float(mixed >> np.uint64(11))
 
 
-@kernel
+@inner_kernel
 def _mix(state: Any, value: float) -> Any:
     state = (state ^ np.float64(value).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     return state ^ (state >> np.uint64(29))
 
 
-@kernel
+@inner_kernel
 def _place(found: Found, signature: float) -> int:
     "Where a candidate with this signature belongs: with its like, or in place of the dearest doubt."
     if signature == 0:
@@ -112,7 +112,7 @@ def _place(found: Found, signature: float) -> int:
     return dearest
 
 
-@kernel
+@inner_kernel
 def note(space: Space, bench: Bench, found: Found, axes: int, objective: float) -> None:
     "Score the point `bench.lo`, and keep it if it may meet the goal."
     state = bench.state[0]
@@ -136,7 +136,7 @@ def note(space: Space, bench: Bench, found: Found, axes: int, objective: float) 
                 found.actions[place, bench.axes[t].mover] = bench.lo[space.movers[bench.axes[t].mover]]
 
 # %% ../../nbs/search/04b_boxes.ipynb #302af7ae
-@kernel
+@inner_kernel
 def _lay_axes(space: Space, bench: Bench, x: Floats, size: int) -> int:
     count = 0
     for m, j in enumerate(space.movers):
@@ -153,7 +153,7 @@ def _lay_axes(space: Space, bench: Bench, x: Floats, size: int) -> int:
     return count
 
 
-@kernel
+@inner_kernel
 def _spread(space: Space, bench: Bench, x: Floats, axes: int, box: Ints, corner: bool) -> float:
     "Push `box`, or only its nearest corner, through the graph. Its least cost."
     cost = 0.0
@@ -171,7 +171,7 @@ def _spread(space: Space, bench: Bench, x: Floats, axes: int, box: Ints, corner:
     return cost
 
 
-@kernel
+@inner_kernel
 def _trim(space: Space, bench: Bench, axes: int, box: Ints, spare: float) -> bool:
     "Cut off the values that `spare` can't pay for. Whether there were any."
     trimmed = False
@@ -190,7 +190,7 @@ def _trim(space: Space, bench: Bench, axes: int, box: Ints, spare: float) -> boo
     return trimmed
 
 # %% ../../nbs/search/04b_boxes.ipynb #3fcbcdc4
-@kernel
+@inner_kernel
 def _narrow(reach: Reach, bench: Bench, axes: int, span: Ints, fixed: Floats, spare: float) -> int:
     "Filter the list at `span` and add up its trees. Where the new list ends, or -1 if a tree has no leaf."
     leaves, boxes, lists, sums, pulls = reach.leaves, reach.boxes, bench.lists, bench.sums, bench.pulls
@@ -233,7 +233,7 @@ def _narrow(reach: Reach, bench: Bench, axes: int, span: Ints, fixed: Floats, sp
     return int(out)
 
 
-@kernel
+@inner_kernel
 def _add_slopes(space: Space, bench: Bench, x: Floats, axes: int, g: int, spare: float) -> None:
     "Add demand `g`'s linear part. What is spare can at best all go on the axis that pays best."
     gain = ratio = 0.0
@@ -252,7 +252,7 @@ def _add_slopes(space: Space, bench: Bench, x: Floats, axes: int, g: int, spare:
     bench.sums[g, 1] += min(gain, ratio * spare) if 0 < ratio < np.inf else gain
 
 # %% ../../nbs/search/04b_boxes.ipynb #67f3edee
-@kernel
+@inner_kernel
 def _choose_split(space: Space, bench: Bench, axes: int, box: Ints, g: int) -> tuple[int, int]:
     "The move to split and the first place of its upper part, for demand `g` (-1 if none pulls)."
     pulled, strongest = -1, 0.0
@@ -274,7 +274,7 @@ def _choose_split(space: Space, bench: Bench, axes: int, box: Ints, g: int) -> t
     return k, (box[k, 0] + box[k, 1] + 1) // 2
 
 
-@kernel
+@inner_kernel
 def _only_one_doubt(space: Space, reach: Reach, bench: Bench, axes: int, start: int, stop: int) -> bool:
     "Whether every point of the box that may meet the goal shares the nearest point's signature."
     doubted = False
@@ -297,7 +297,7 @@ def _only_one_doubt(space: Space, reach: Reach, bench: Bench, axes: int, start: 
     return doubted
 
 
-@kernel
+@inlined_kernel
 def search_box(space: Space, reach: Reach, bench: Bench, found: Found, x: Floats, size: int) -> None:
     "Find the cheapest values for `bench.chosen`. The first pending box must be filled in."
     state, axes, penalty = bench.state[0], _lay_axes(space, bench, x, size), size * space.penalty

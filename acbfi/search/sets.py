@@ -13,7 +13,7 @@ import numpy as np
 from ..features import count_upto
 from .boxes import SLACK, Bench, Found, search_box
 from .leaves import Reach, Space, collect
-from ..support.kernels import Floats, Ints, kernel
+from ..support.kernels import Floats, Ints, inlined_kernel, inner_kernel
 
 # %% ../../nbs/search/04c_sets.ipynb #b04cd46b
 _TIER = np.dtype(
@@ -53,7 +53,7 @@ def tiers_for(space: Space, bench: Bench) -> Tiers:
     )
 
 
-@kernel
+@inner_kernel
 def _add_gains(reach: Reach, tiers: Tiers, lists: Ints, size: int, tier: int) -> None:
     "Add the trees to the tier's gains, and take the settled ones off its list."
     leaves, needs, entries, shares = reach.leaves, reach.needs, tiers.entries, tiers.shares
@@ -88,7 +88,7 @@ def _add_gains(reach: Reach, tiers: Tiers, lists: Ints, size: int, tier: int) ->
     here.stop = out
 
 
-@kernel
+@inner_kernel
 def _promising(space: Space, gains: Floats, options: Ints, left: int) -> bool:
     "Whether the first of `options`, with `left - 1` of the others, might meet every demand."
     for g, demand in enumerate(space.demands):
@@ -106,7 +106,7 @@ def _promising(space: Space, gains: Floats, options: Ints, left: int) -> bool:
     return True
 
 
-@kernel
+@inner_kernel
 def _rank(space: Space, reach: Reach, bench: Bench, tiers: Tiers, x: Floats, size: int, tier: int) -> None:
     "Work out the tier's gains, and sort its options by them."
     gains, options, here = tiers.gains[tier], tiers.options[tier], tiers.each[tier]
@@ -158,7 +158,7 @@ def _rank(space: Space, reach: Reach, bench: Bench, tiers: Tiers, x: Floats, siz
 _PIECES = 4
 
 
-@kernel
+@inner_kernel
 def _next_piece(space: Space, reach: Reach, tiers: Tiers, tier: int, left: int) -> int:
     "Go on to what is left of the current option, or to the next promising one. That move, or -1."
     here, options = tiers.each[tier], tiers.options[tier]
@@ -176,7 +176,7 @@ def _next_piece(space: Space, reach: Reach, tiers: Tiers, tier: int, left: int) 
     return -1
 
 
-@kernel
+@inner_kernel
 def _filter(reach: Reach, bench: Bench, tiers: Tiers, tier: int, left: int, piece: Any, budget: float) -> int:
     "List the tier's leaves that are still in reach with `piece`, after its own list. Where the new one ends."
     m, low, high, now, rate, least, floor = piece
@@ -204,7 +204,7 @@ def _filter(reach: Reach, bench: Bench, tiers: Tiers, tier: int, left: int, piec
     return int(out)
 
 
-@kernel
+@inner_kernel
 def _drop_unreached(
     space: Space, reach: Reach, bench: Bench, x: Floats, size: int, start: int, stop: int
 ) -> int:
@@ -221,7 +221,7 @@ def _drop_unreached(
     return stop
 
 
-@kernel
+@inner_kernel
 def _is_banned(space: Space, chosen: Ints) -> bool:
     for levers in space.banned:
         shared = total = 0
@@ -234,7 +234,7 @@ def _is_banned(space: Space, chosen: Ints) -> bool:
     return False
 
 
-@kernel
+@inner_kernel
 def _first_tier(space: Space, reach: Reach, bench: Bench, tiers: Tiers, x: Floats, size: int) -> bool:
     "Collect the leaves, and list the moves that could matter. Whether there was room."
     state, moves, here = bench.state[0], reach.moves, tiers.each[0]
@@ -263,7 +263,7 @@ def _first_tier(space: Space, reach: Reach, bench: Bench, tiers: Tiers, x: Float
     return count >= 0
 
 
-@kernel
+@inlined_kernel
 def search_sets(
     space: Space, reach: Reach, bench: Bench, tiers: Tiers, found: Found, x: Floats, size: int
 ) -> None:
