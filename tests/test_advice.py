@@ -15,8 +15,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from xgboost import XGBClassifier
 
-from acbfi import Domain, Explainer, Lever
-from acbfi.refits import make_challengers
+from acbfi import Domain, Explainer, Lever, make_challengers
 
 PENALTY, LEVERS = 0.5, 2
 MODELS = {
@@ -154,7 +153,7 @@ def test_ranges_of_long_grids_labels_and_your_own_actions():
     def model(rows):
         return rows.x.between(1, 4) & (rows.x != 3.5) & rows.job.isin(["b", "d"]) & (rows.grade == "top")
 
-    explainer = Explainer(model, X, Domain(levers={"x": Lever(step=0.001)}), desired=(1, None))
+    explainer = Explainer(model, X, Domain(immutable=[], levers={"x": Lever(step=0.001)}), desired=(1, None))
     plan = explainer.what_if(X.iloc[0], {"x": 1.00005, "job": "b", "grade": "top"})
     assert plan.ranges == {"x": (1, 3.499), "job": ["b", "d"], "grade": ("top", "top")}
     assert plan.slack.startswith(
@@ -184,7 +183,7 @@ def test_alternatives_never_pad_a_plan():
     X = pd.DataFrame(np.random.default_rng(0).integers(0, 9, (200, 3)), columns=["a", "b", "idle"])
     model = XGBClassifier(n_estimators=5).fit(X, (X.a > 4) | (X.b > 6))
     for judge, desired in ((model, 1), (model.predict, (1, None))):
-        explainer = Explainer(judge, X, desired=desired)
+        explainer = Explainer(judge, X, Domain(immutable=[]), desired=desired)
         choices = explainer.alternatives({"a": 0, "b": 0, "idle": 0}, 9)
         assert [plan.actions for plan in choices] == [{"a": 5}, {"b": 7}]
         assert [plan.status for plan in explainer.alternatives({"a": 8, "b": 0, "idle": 0})] == [
@@ -280,7 +279,7 @@ def test_reasons_are_the_largest_main_effects(case):
 
 
 def test_diagnose_many_equals_diagnose(case, monkeypatch):
-    monkeypatch.setattr("acbfi.population.batch_size", lambda *_: 3)
+    monkeypatch.setattr("acbfi.diagnosis.population.batch_size", lambda *_: 3)
     rows = case.rows.astype(object).set_axis(pd.MultiIndex.from_product([["x", "y"], range(4)]))
     rows.iloc[2, 0] = "?"
     population = case.explainer.diagnose_many(rows, 20)
@@ -296,7 +295,7 @@ def test_diagnose_many_equals_diagnose(case, monkeypatch):
 
 def test_diagnose_many_skips_what_the_model_refuses():
     X = pd.DataFrame({"a": [1.0, 2, 3], "job": list("xyz")})
-    explainer = Explainer(lambda rows: rows.a.astype(int), X, desired=(9, None))
+    explainer = Explainer(lambda rows: rows.a.astype(int), X, Domain(immutable=[]), desired=(9, None))
     population = explainer.diagnose_many(X.assign(a=[1, np.nan, 2], job="new").set_axis([5, 5, 5]))
     assert population.effects.xs("a", level="feature").c_g1.tolist() == [1, 0]
     assert "'a' is missing" in population.skipped[5]
@@ -325,7 +324,9 @@ def test_users_text_stays_text_in_html():
     X = pd.DataFrame(
         {name: ["<i>a</i>", "$5-$10", "<u>c"], "<s>y": [1, 2, 9]}, index=pd.Index(["<em>"] * 3, name="<q>")
     )
-    explainer = Explainer(lambda rows: rows[name] == "$5-$10", X, Domain([(name, "<s>y")]), desired=(1, None))
+    explainer = Explainer(
+        lambda rows: rows[name] == "$5-$10", X, Domain([(name, "<s>y")], immutable=[]), desired=(1, None)
+    )
     plans, refused = explainer.prescribe_many(X), explainer.prescribe(X.iloc[0], exclude=[name])
     for shown in (explainer, plans, plans[0], refused, plans[0].diagnosis, explainer.diagnose_many(X)):
         html = shown._repr_html_()

@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from acbfi import Explainer, datasets
-from acbfi.support.loan_records import local_file
+from acbfi.datasets.loan_records import local_file
 
 
 @pytest.mark.skipif(local_file() is None, reason="financial_loan.csv is not cached or in ACBFI_DATA")

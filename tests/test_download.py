@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from acbfi import datasets
-from acbfi.support import loan_records
+from acbfi.datasets import loan_records
 
 
 @pytest.fixture(scope="module")

@@ -101,43 +101,53 @@ def test_it_hits_a_narrow_interval_on_a_fine_grid():
 
 def test_it_climbs_to_a_goal_that_the_beam_misses():
     distance = lambda rows: (rows.a - 31) ** 2 + (rows.b - 69) ** 2 + (rows.c - 51) ** 2  # noqa: E731
-    explainer = Explainer(distance, SQUARE, desired=(None, 0))
+    explainer = Explainer(distance, SQUARE, Domain(immutable=[]), desired=(None, 0))
     assert not explainer.prescribe(ORIGIN, "igbs").success
     assert explainer.prescribe(ORIGIN).actions == {"a": 31, "b": 69, "c": 51}
 
 
 def test_a_flat_score_that_needs_three_levers_at_once():
     rule = lambda rows: (rows.a >= 63) & (rows.c >= 47) & (rows.d >= 55)  # noqa: E731
-    assert Explainer(rule, SQUARE, desired=(1, None)).prescribe(ORIGIN).actions == {"a": 63, "c": 47, "d": 55}
+    assert Explainer(rule, SQUARE, Domain(immutable=[]), desired=(1, None)).prescribe(ORIGIN).actions == {
+        "a": 63,
+        "c": 47,
+        "d": 55,
+    }
 
 
 def test_it_uses_a_cheap_lever_outside_the_target_set():
     score = lambda rows: rows.a + rows.b + rows.c + rows.d / 5  # noqa: E731
-    explainer = Explainer(score, SQUARE, Domain(levers={"d": Lever(weight=0.01)}), desired=(45, None))
+    explainer = Explainer(
+        score, SQUARE, Domain(immutable=[], levers={"d": Lever(weight=0.01)}), desired=(45, None)
+    )
     assert "d" not in explainer.diagnose(ORIGIN).targets
     assert explainer.prescribe(ORIGIN).actions == {"d": 75}
 
 
 def test_alternatives_avoid_the_levers_of_earlier_plans():
     score = lambda rows: 3 * rows.a + 2 * rows.b + np.minimum(rows.c, 50) + np.minimum(rows.d, 50)  # noqa: E731
-    plans = Explainer(score, SQUARE, desired=(130, None)).alternatives(ORIGIN, n=5)
+    plans = Explainer(score, SQUARE, Domain(immutable=[]), desired=(130, None)).alternatives(ORIGIN, n=5)
     assert [set(plan.actions) for plan in plans] == [{"a"}, {"b"}, {"c", "d"}]
     assert plans[1].actions == {"b": 40} and sum(plans[2].actions.values()) == 80
 
 
 def test_one_category_among_hundreds():
     X = pd.DataFrame({"town": [f"town {i % 300}" for i in range(900)], "a": np.arange(900)})
-    explainer = Explainer(lambda rows: (rows.town == "town 277") | (rows.a > 880), X, desired=(1, None))
+    explainer = Explainer(
+        lambda rows: (rows.town == "town 277") | (rows.a > 880), X, Domain(immutable=[]), desired=(1, None)
+    )
     assert explainer.prescribe(X.iloc[0]).actions == {"town": "town 277"}
 
 
 def test_an_unreachable_goal_stops_within_the_limit():
-    plan = Explainer(lambda rows: np.sin(rows).sum(axis=1), SQUARE, desired=(5, None)).prescribe(ORIGIN)
+    plan = Explainer(
+        lambda rows: np.sin(rows).sum(axis=1), SQUARE, Domain(immutable=[]), desired=(5, None)
+    ).prescribe(ORIGIN)
     assert plan.status == "not_found" and 0 < plan.evaluations <= 1500
 
 
 def test_two_hundred_levers():
     X = pd.DataFrame(np.random.default_rng(0).integers(0, 21, (300, 200))).add_prefix("x")
     score = lambda rows: np.minimum(rows.x17, 9) + np.minimum(rows.x150, 12) + rows.x3 / 100  # noqa: E731
-    plan = Explainer(score, X, desired=(21, None)).prescribe(dict.fromkeys(X, 0))
+    plan = Explainer(score, X, Domain(immutable=[]), desired=(21, None)).prescribe(dict.fromkeys(X, 0))
     assert plan.actions == {"x17": 9, "x150": 12} and plan.evaluations <= 1500

@@ -292,8 +292,9 @@ def check_copy(explainer, X):
     (copy,), schema, rows = problem.copies, problem.schema, np.empty((3000, X.shape[1]))
     for j, feature in enumerate(problem.features.each):
         pools = [problem.sample[:, j], feature.grid]
-        cuts = copy.nodes["cut"][(copy.nodes["feature"] == j) & (np.abs(copy.nodes["cut"]) < 1e6)]
-        if copy.images[j].smooth and len(cuts):
+        nodes = copy.margin.nodes
+        cuts = nodes["cut"][(nodes["feature"] == j) & (np.abs(nodes["cut"]) < 1e6)]
+        if copy.coverage.mappings[j].smooth and len(cuts):
             near = feature.column.nearest
             pools += [near(cuts), near(np.nextafter(cuts, np.inf)), near(cuts + feature.column.whole), [0]]
         rows[:, j] = rng.permutation(np.concatenate([rng.choice(pool, len(rows)) for pool in pools]))[
@@ -309,13 +310,13 @@ def check_copy(explainer, X):
             continue
         assert copy.agrees(batch[known], scores).all()
         assert np.allclose(copy.scores(batch[known]), scores, atol=1e-5, rtol=1e-5)
-    assert copy.tolerance * copy.link.scale < 1e-3
+    assert copy.margin.tolerance * copy.link.scale < 1e-3
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_exact(name):
     (model, desired), X = fitted(*EXACT[name]), EXACT[name][1]
-    explainer = Explainer(model, X, desired=desired)
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=desired)
     check_copy(explainer, X)
     check_plans(explainer, desired, X, {"optimal", "infeasible"})
 
@@ -323,7 +324,7 @@ def test_exact(name):
 @pytest.mark.parametrize("name", GENERAL)
 def test_general(name):
     (model, desired), X = fitted(*GENERAL[name]), GENERAL[name][1]
-    explainer = Explainer(model, X, desired=desired)
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=desired)
     assert "Search: general" in repr(explainer)
     for method in ("auto", "igbs"):
         check_plans(explainer, desired, X, {"found", "not_found"}, method)
@@ -335,7 +336,7 @@ def test_background_orders_its_categories_differently(name):
     turned = NATIVE.assign(
         **{c: NATIVE[c].cat.reorder_categories(list(NATIVE[c].cat.categories)[::-1]) for c in ("job", "term")}
     )
-    explainer = Explainer(model, turned.iloc[:, ::-1], desired=1)
+    explainer = Explainer(model, turned.iloc[:, ::-1], Domain(immutable=[]), desired=1)
     check_copy(explainer, turned)
     check_plans(explainer, 1, turned, {"optimal"}, given=lambda rows: rows[NATIVE.columns])
 
@@ -346,7 +347,7 @@ def test_background_orders_its_categories_differently(name):
 )
 def test_fitted_on_an_array(model):
     X = NUMBERS.astype({"owner": bool})
-    explainer = Explainer(model.fit(X.to_numpy(float), LABELS), X, desired=1)
+    explainer = Explainer(model.fit(X.to_numpy(float), LABELS), X, Domain(immutable=[]), desired=1)
     status = "found" if isinstance(model, CatBoostClassifier) else "optimal"
     for plan in explainer.prescribe_many(X.head(6)):
         assert plan.status in (status, "already_met")
@@ -358,7 +359,9 @@ def test_fitted_on_an_array(model):
     "model", [xgb(), lgb(), svm.SVC(decision_function_shape="ovo"), CatBoostClassifier(**CATS)]
 )
 def test_three_classes(model):
-    explainer = Explainer(model.fit(NUMBERS, pd.qcut(MERIT, 3, labels=False)), NUMBERS, desired=1)
+    explainer = Explainer(
+        model.fit(NUMBERS, pd.qcut(MERIT, 3, labels=False)), NUMBERS, Domain(immutable=[]), desired=1
+    )
     for method in ("auto", "igbs"):
         check_plans(explainer, 1, NUMBERS, {"found", "not_found"}, method)
 
@@ -368,7 +371,9 @@ def test_a_function_that_writes_to_its_argument():
         rows["pay"] = rows.pay / 10
         return rows.pay - (rows.job == "cook")
 
-    plan = Explainer(score, TEXT, desired=(6, None)).prescribe({**TEXT.iloc[0], "pay": 55, "job": "clerk"})
+    plan = Explainer(score, TEXT, Domain(immutable=[]), desired=(6, None)).prescribe(
+        {**TEXT.iloc[0], "pay": 55, "job": "clerk"}
+    )
     assert (plan.status, plan.actions) == ("found", {"pay": 60})
 
 
@@ -383,14 +388,14 @@ def in_thousands(rows):
 def test_a_step_that_writes_to_its_argument(step):
     X = NUMBERS.astype(float)
     model = make_pipeline(step, svm.SVC()).fit(X.copy(), LABELS)
-    for plan in Explainer(model, X, desired=1).prescribe_many(X.head(8)):
+    for plan in Explainer(model, X, Domain(immutable=[]), desired=1).prescribe_many(X.head(8)):
         assert plan.success and model.predict(plan.counterfactual) == 1
         assert (plan.status == "already_met") == (model.predict(pd.DataFrame([plan.row])) == 1)
 
 
 def test_a_classifier_that_gives_only_raw_margins_is_refused():
     with pytest.raises(ValueError, match="function"), warnings.catch_warnings(action="ignore"):
-        Explainer(lgb(objective=log_loss).fit(NUMBERS, LABELS), NUMBERS, desired=1)
+        Explainer(lgb(objective=log_loss).fit(NUMBERS, LABELS), NUMBERS, Domain(immutable=[]), desired=1)
 
 
 def test_samplers_are_skipped_as_in_prediction():
@@ -398,7 +403,7 @@ def test_samplers_are_skipped_as_in_prediction():
     from imblearn.over_sampling import SMOTE
 
     model = pipeline.make_pipeline(StandardScaler(), SMOTE(random_state=0), xgb()).fit(NUMBERS, MERIT > 1)
-    check_copy(Explainer(model, NUMBERS, desired=True), NUMBERS)
+    check_copy(Explainer(model, NUMBERS, Domain(immutable=[]), desired=True), NUMBERS)
 
 
 @pytest.mark.parametrize(
@@ -422,7 +427,7 @@ def test_refitting_forfeits_proofs(model):
 def test_storing_an_explainer_is_not_refitting(name, tmp_path):
     model, X, fitting = EXACT[name]
     model, desired = fitted(clone(model), X, fitting)
-    explainer = Explainer(model, X, desired=desired)
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=desired)
     joblib.dump(explainer, tmp_path / "explainer")
     for stored in (pickle.loads(pickle.dumps(explainer)), joblib.load(tmp_path / "explainer")):
         check_plans(stored, desired, X, {"optimal", "infeasible"})

@@ -59,12 +59,14 @@ def test_the_model_gets_the_backgrounds_dtypes(method, dtypes):
         assert rows.dtypes.map(repr).equals(data.dtypes.map(repr))
         return model.predict_proba(rows)[:, 1]
 
-    explainer = Explainer(model, data, Domain([("pay", "savings")]), desired=1)
+    explainer = Explainer(model, data, Domain([("pay", "savings")], immutable=[]), desired=1)
     plan = prescribe(explainer, data.iloc[[low]], method)
     assert fussy(plan.counterfactual) > 0.5
     assert same(plan, explainer.prescribe(data.iloc[low], method))
     assert (
-        Explainer(fussy, data, desired=(0.5, None)).prescribe(data.iloc[low].to_dict(), method).status
+        Explainer(fussy, data, Domain(immutable=[]), desired=(0.5, None))
+        .prescribe(data.iloc[low].to_dict(), method)
+        .status
         == "found"
     )
 
@@ -82,7 +84,7 @@ def test_the_model_gets_the_backgrounds_dtypes(method, dtypes):
 def test_native_categories(method, model, labels):
     names = dict(zip(["nurse", "cook", "clerk"], labels, strict=True))
     data = X.assign(job=pd.Categorical(job.map(names), categories=labels))
-    explainer = Explainer(model.fit(data, job == "nurse"), data, desired=1)
+    explainer = Explainer(model.fit(data, job == "nurse"), data, Domain(immutable=[]), desired=1)
     plan = prescribe(explainer, {**X.iloc[0], "job": labels[1]}, method)
     assert plan.actions == {"job": labels[0]}
     assert plan.counterfactual.job.cat.categories.tolist() == labels
@@ -90,7 +92,7 @@ def test_native_categories(method, model, labels):
 
 @pytest.mark.parametrize("data, model", [(X, forest()), (X.assign(job=job, owner=True), encoded(forest()))])
 def test_a_series_equals_its_frame(method, data, model):
-    explainer = Explainer(model.fit(data, y), data, desired=1)
+    explainer = Explainer(model.fit(data, y), data, Domain(immutable=[]), desired=1)
     plans = [prescribe(explainer, row, method) for row in (data.iloc[low], data.iloc[[low]])]
     assert same(*plans) and plans[0].counterfactual.equals(plans[1].counterfactual)
     assert plans[0].counterfactual.dtypes.equals(data.dtypes)
@@ -114,7 +116,7 @@ def test_a_gap_stays_and_passes_nothing_on(method, model, gap, in_background):
 
 def test_gaps_in_a_background_that_the_model_refuses(method):
     gappy = X.assign(pay=X.pay.mask(X.index % 7 == 0))
-    explainer = Explainer(LogisticRegression().fit(X, y), gappy, desired=1)
+    explainer = Explainer(LogisticRegression().fit(X, y), gappy, Domain(immutable=[]), desired=1)
     prescribe(explainer, X.iloc[low], method)
     plans = explainer.prescribe_many(gappy.head(3), method)
     assert [plan.status == "invalid_row" for plan in plans] == [True, False, False]
@@ -127,7 +129,7 @@ def test_a_new_or_missing_label_is_kept(method, dtype, label):
     data = X.assign(job=job.astype(dtype))
     model = encoded(forest()).fit(data, y)
     explainer = Explainer(
-        model, data, Domain([("job", "savings")], levers={"job": Lever(weight=99)}), desired=1
+        model, data, Domain([("job", "savings")], immutable=[], levers={"job": Lever(weight=99)}), desired=1
     )
     plan = prescribe(explainer, {**X.iloc[low], "job": label}, method)
     assert plan.row["job"] == label and "job" not in plan.actions | plan.downstream
@@ -140,7 +142,9 @@ def test_a_new_or_missing_label_is_kept(method, dtype, label):
 
 def test_a_new_label_that_the_model_refuses(method):
     data = X.assign(job=job)
-    explainer = Explainer(encoded(forest(), handle_unknown="error").fit(data, y), data, desired=1)
+    explainer = Explainer(
+        encoded(forest(), handle_unknown="error").fit(data, y), data, Domain(immutable=[]), desired=1
+    )
     plans = explainer.prescribe_many(data.iloc[[low, low]].assign(job=["astronaut", "cook"]), method)
     assert plans[0].status == "invalid_row" and "astronaut" in plans[0].message
     assert same(plans[1], prescribe(explainer, {**X.iloc[low], "job": "cook"}, method))
@@ -169,7 +173,7 @@ def test_odd_column_names(method, model, names):
 @pytest.mark.parametrize("background", [X, X.to_numpy()])
 def test_a_model_fitted_on_an_array(method, background):
     model = make_pipeline(StandardScaler(), forest()).fit(X.to_numpy(), y)
-    plan = Explainer(model, background, desired=1).prescribe(X.to_numpy()[low], method)
+    plan = Explainer(model, background, Domain(immutable=[]), desired=1).prescribe(X.to_numpy()[low], method)
     assert plan.status == ("optimal" if method == "auto" else "found")
     assert model.predict(plan.counterfactual.to_numpy()) == 1
 
@@ -178,7 +182,7 @@ def test_a_model_fitted_on_an_array(method, background):
 def test_constant_and_empty_columns(method, final):
     data = X.assign(zero=0, same=3.5, nothing=np.nan)
     model = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), final).fit(data, y)
-    domain = Domain([("zero", "pay"), ("pay", "same")])
+    domain = Domain([("zero", "pay"), ("pay", "same")], immutable=[])
     plan = prescribe(Explainer(model, data, domain, desired=1), data.iloc[low], method)
     assert set(plan.actions | plan.downstream) <= set(X)
 
@@ -186,7 +190,9 @@ def test_constant_and_empty_columns(method, final):
 def test_only_categories(method):
     data = pd.DataFrame({"job": job, "home": rng.choice(["own", "rent"], N)})
     model = make_pipeline(OneHotEncoder(), forest()).fit(data, (job == "nurse") & (data.home == "own"))
-    plan = prescribe(Explainer(model, data, desired=True), {"job": "cook", "home": "rent"}, method)
+    plan = prescribe(
+        Explainer(model, data, Domain(immutable=[]), desired=True), {"job": "cook", "home": "rent"}, method
+    )
     assert plan.actions == {"job": "nurse", "home": "own"} and plan.cost == 2
 
 
@@ -200,7 +206,7 @@ def test_an_id_is_refused_as_a_lever_but_not_as_an_immutable(method):
     model = make_pipeline(make_column_transformer(("drop", ["id"]), remainder="passthrough"), forest())
     model.fit(data[:N], y[data.index[:N]])
     with pytest.raises(ValueError, match="'id'.*immutable"):
-        Explainer(model, data, desired=1)
+        Explainer(model, data, Domain(immutable=[]), desired=1)
     explainer = Explainer(model, data, Domain(immutable=["id"]), desired=1)
     plan = prescribe(explainer, {**X.iloc[low], "id": "p99999"}, method)
     assert plan.counterfactual.id.tolist() == ["p99999"]
@@ -223,7 +229,9 @@ def test_discrete_children_keep_to_their_own_values(method, kind):
     data = X.assign(job=job, band=CHILDREN[kind])
     worst, best = data.band[hidden.idxmin()], data.band[hidden.idxmax()]
     model = encoded(DecisionTreeClassifier(), ["job", "band"]).fit(data, data.band == best)
-    domain = Domain([("pay", "band"), ("job", "band"), ("job", "savings")], indirect=["band", "savings"])
+    domain = Domain(
+        [("pay", "band"), ("job", "band"), ("job", "savings")], immutable=[], indirect=["band", "savings"]
+    )
     row = {**X.iloc[0], "pay": 40, "job": "cook", "band": worst}
     plan = prescribe(Explainer(model, data, domain, desired=True), row, method, exact=kind != "unordered")
     assert plan.downstream["band"] == best and plan.actions["pay"] > 40

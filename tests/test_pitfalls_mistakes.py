@@ -29,17 +29,23 @@ row = {"pay": 30, "debt": 35}
     "match, domain",
     [
         ("Did you mean 'debt'", lambda: Domain(immutable=["dept"])),
-        ("Did you mean 'debt'", lambda: Domain(indirect=["Debt"])),
-        ("Did you mean 'pay'", lambda: Domain([("pai", "debt")])),
-        ("Did you mean 'pay'", lambda: Domain(levers={"pays": Lever()})),
-        ("Did you mean 'pay'", lambda: Domain(one_hot={"group": ["pays"]})),
-        (r"low \(5\) is greater than high \(1\)", lambda: Domain(levers={"pay": Lever(low=5, high=1)})),
-        ("'pay', low .* is above high", lambda: Domain(levers={"pay": Lever(low=500)})),
-        ("cycle: (pay → debt → pay|debt → pay → debt)", lambda: Domain([("pay", "debt"), ("debt", "pay")])),
-        ("cycle: pay → pay", lambda: Domain([("pay", "pay")])),
+        ("Did you mean 'debt'", lambda: Domain(immutable=[], indirect=["Debt"])),
+        ("Did you mean 'pay'", lambda: Domain([("pai", "debt")], immutable=[])),
+        ("Did you mean 'pay'", lambda: Domain(immutable=[], levers={"pays": Lever()})),
+        ("Did you mean 'pay'", lambda: Domain(immutable=[], one_hot={"group": ["pays"]})),
+        (
+            r"low \(5\) is greater than high \(1\)",
+            lambda: Domain(immutable=[], levers={"pay": Lever(low=5, high=1)}),
+        ),
+        ("'pay', low .* is above high", lambda: Domain(immutable=[], levers={"pay": Lever(low=500)})),
+        (
+            "cycle: (pay → debt → pay|debt → pay → debt)",
+            lambda: Domain([("pay", "debt"), ("debt", "pay")], immutable=[]),
+        ),
+        ("cycle: pay → pay", lambda: Domain([("pay", "pay")], immutable=[])),
         ("immutable must be a list", lambda: Domain(immutable="pay")),
-        ("values must be a list", lambda: Domain(levers={"pay": Lever(values="12")})),
-        ("pairs", lambda: Domain(("pay", "debt"))),
+        ("values must be a list", lambda: Domain(immutable=[], levers={"pay": Lever(values="12")})),
+        ("pairs", lambda: Domain(("pay", "debt"), immutable=[])),
     ],
 )
 def test_mistakes_in_the_domain(match, domain):
@@ -50,7 +56,7 @@ def test_mistakes_in_the_domain(match, domain):
 @pytest.mark.parametrize("desired", ["Good", 1, None, (0.5, None)])
 def test_an_unknown_label(desired):
     with pytest.raises(ValueError, match="'bad', 'good'"):
-        Explainer(model, X, desired=desired)
+        Explainer(model, X, Domain(immutable=[]), desired=desired)
 
 
 ESTIMATORS = [
@@ -64,10 +70,12 @@ ESTIMATORS = [
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_an_unfitted_model_and_a_target_left_in(estimator):
     with pytest.raises(ValueError, match="not fitted"):
-        Explainer(estimator, X, desired=1)
+        Explainer(estimator, X, Domain(immutable=[]), desired=1)
     for trained_on in (X.to_numpy(), X):
         with pytest.raises(ValueError, match="'outcome'.*target"):
-            Explainer(estimator.fit(trained_on, y == "good"), X.assign(outcome=y), desired=1)
+            Explainer(
+                estimator.fit(trained_on, y == "good"), X.assign(outcome=y), Domain(immutable=[]), desired=1
+            )
 
 
 @methods
@@ -84,7 +92,7 @@ def test_an_unfitted_model_and_a_target_left_in(estimator):
     ],
 )
 def test_an_unreachable_goal(method, stuck, goal, exact):
-    plan = Explainer(stuck, X, **goal).prescribe(row, method)
+    plan = Explainer(stuck, X, Domain(immutable=[]), **goal).prescribe(row, method)
     assert plan.status == ("infeasible" if exact and method == "auto" else "not_found")
     assert not plan.success and not plan.actions
 
@@ -92,7 +100,7 @@ def test_an_unreachable_goal(method, stuck, goal, exact):
 @methods
 @pytest.mark.parametrize("cell", ["n/a", np.inf, [1, 2], 1e300])
 def test_one_unreadable_row_among_a_thousand(method, cell):
-    explainer, rows = Explainer(model, X, desired="good"), X.astype(object)
+    explainer, rows = Explainer(model, X, Domain(immutable=[]), desired="good"), X.astype(object)
     rows.iat[500, 0] = cell
     with np.errstate(over="ignore"):
         plans = explainer.prescribe_many(rows, method)

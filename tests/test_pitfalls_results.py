@@ -53,7 +53,9 @@ def test_steps_on_and_near_a_split(method, model, dtype, sides):
     model.fit(data, [0, 0, 1, 1] * 30)
     grid = pd.DataFrame({"dti": np.arange(51) / 100}, dtype=dtype)
     for desired, start in [(1, 0), (0, 0.5)]:
-        explainer = Explainer(model, data, Domain(levers={"dti": Lever(step=0.01)}), desired=desired)
+        explainer = Explainer(
+            model, data, Domain(immutable=[], levers={"dti": Lever(step=0.01)}), desired=desired
+        )
         plan = prescribe(explainer, {"dti": start}, method, desired)
         printed = float(str(plan.actions["dti"]))
         assert str(printed).removesuffix(".0") in str(plan)
@@ -67,7 +69,7 @@ def test_xgboost_rounds_and_offset(method, options):
     model = XGBClassifier(n_estimators=20, learning_rate=1, **options)
     model.fit(X[:200], y[:200], eval_set=[(X[200:], y[200:])], verbose=False)
     assert "base_score" in options or model.best_iteration + 1 < model.get_booster().num_boosted_rounds()
-    plan = prescribe(Explainer(model, X, desired=1), low, method)
+    plan = prescribe(Explainer(model, X, Domain(immutable=[]), desired=1), low, method)
     assert plan.score_after == model.predict_proba(plan.counterfactual)[0, 1]
 
 
@@ -76,7 +78,9 @@ def test_sparse_output_in_front_of_xgboost(method):
     prepare = make_column_transformer((OneHotEncoder(), ["job"]), remainder="passthrough", sparse_threshold=1)
     model = make_pipeline(prepare, XGBClassifier(n_estimators=10)).fit(data, data.debt == 0)
     assert prepare.sparse_output_
-    plan = prescribe(Explainer(model, data, desired=1), data[data.debt == -2].head(1), method)
+    plan = prescribe(
+        Explainer(model, data, Domain(immutable=[]), desired=1), data[data.debt == -2].head(1), method
+    )
     assert plan.actions == {"debt": 0}
 
 
@@ -85,7 +89,7 @@ def test_a_tied_vote(method, desired):
     data = pd.DataFrame({"x": [0, 1, 2] * 4})
     model = RandomForestClassifier(2, bootstrap=False).fit(data, [0, 0, 1, 0, 1, 1] * 2)
     assert model.predict_proba(data)[1, 1] == 0.5 and model.predict(data)[1] == 0
-    explainer = Explainer(model, data, desired=desired)
+    explainer = Explainer(model, data, Domain(immutable=[]), desired=desired)
     assert prescribe(explainer, {"x": 2 - 2 * desired}, method, desired).actions == {"x": 1 + desired}
     assert (explainer.prescribe({"x": 1}, method).status == "already_met") == (desired == 0)
 
@@ -95,7 +99,7 @@ def test_a_tied_vote(method, desired):
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_cut_offs(method, threshold, desired, wrapped):
     model = (CalibratedClassifierCV(forest(), cv=2) if wrapped else LogisticRegression()).fit(X, y)
-    explainer = Explainer(model, X, desired=desired, threshold=threshold)
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=desired, threshold=threshold)
     plan = explainer.prescribe(low if desired else high, method)
     assert plan.status == ("optimal" if method == "auto" and not wrapped else "found")
     assert plan.score_after == pytest.approx(model.predict_proba(plan.counterfactual)[0, desired])
@@ -105,7 +109,7 @@ def test_cut_offs(method, threshold, desired, wrapped):
 @pytest.mark.parametrize("threshold", [0.1, 0.9])
 def test_a_wrapper_with_its_own_cut_off(method, threshold):
     model = FixedThresholdClassifier(LogisticRegression(), threshold=threshold).fit(X, y)
-    plan = prescribe(Explainer(model, X, desired=1), low, method, exact=False)
+    plan = prescribe(Explainer(model, X, Domain(immutable=[]), desired=1), low, method, exact=False)
     assert plan.score_after >= threshold
 
 
@@ -114,14 +118,16 @@ def test_a_wrapper_with_its_own_cut_off(method, threshold):
 )
 def test_labels_are_looked_up(method, bad, good):
     model = forest().fit(X, np.where(y, good, bad))
-    plan = prescribe(Explainer(model, X, desired=good), low, method, good)
+    plan = prescribe(Explainer(model, X, Domain(immutable=[]), desired=good), low, method, good)
     assert plan.score_after == model.predict_proba(plan.counterfactual)[0, list(model.classes_).index(good)]
 
 
 def test_three_classes(method):
     model = forest().fit(X, pd.qcut(merit, 3, labels=["poor", "fair", "good"]))
     for desired in ("fair", "good"):
-        prescribe(Explainer(model, X, desired=desired), low, method, desired, exact=False)
+        prescribe(
+            Explainer(model, X, Domain(immutable=[]), desired=desired), low, method, desired, exact=False
+        )
 
 
 def test_untouched_cells_come_back_bit_for_bit(method):
@@ -135,7 +141,7 @@ def test_untouched_cells_come_back_bit_for_bit(method):
 
 
 def test_columns_are_matched_by_name(method):
-    explainer, rows = Explainer(forest().fit(X, y), X, desired=1), X[y == 0].head(3)
+    explainer, rows = Explainer(forest().fit(X, y), X, Domain(immutable=[]), desired=1), X[y == 0].head(3)
     jumbled = rows.assign(id=["a", "b", "c"]).iloc[:, ::-1]
     for i, plan in enumerate(explainer.prescribe_many(jumbled, method)):
         assert same(plan, prescribe(explainer, rows.iloc[i], method))
@@ -143,7 +149,7 @@ def test_columns_are_matched_by_name(method):
 
 
 def test_a_batch_equals_its_single_calls(method):
-    explainer = Explainer(forest().fit(X, y), X, Domain([("debt", "pay")]), desired=1)
+    explainer = Explainer(forest().fit(X, y), X, Domain([("debt", "pay")], immutable=[]), desired=1)
     rows = X.loc[[high.name, low.name, low.name, *X.index[:9]]].set_axis([7, 7, 3] * 4)
     plans = explainer.prescribe_many(rows, method)
     assert plans[0].status == "already_met" and plans[1].actions
@@ -183,7 +189,7 @@ def test_dummies_act_as_one_feature(method, model, options, start, best):
 @pytest.mark.parametrize("model", [LinearRegression(), RandomForestRegressor(10, random_state=0)])
 def test_a_small_target_keeps_its_precision(method, model):
     model.fit(X, 0.05 + merit / 1000)
-    plan = Explainer(model, X, desired=(0.050123, None)).prescribe(low, method)
+    plan = Explainer(model, X, Domain(immutable=[]), desired=(0.050123, None)).prescribe(low, method)
     assert plan.status == ("optimal" if method == "auto" else "found")
     assert plan.score_before < 0.050123 <= plan.score_after
     assert plan.score_after == pytest.approx(model.predict(plan.counterfactual)[0], rel=1e-14)

@@ -108,7 +108,7 @@ def test_graphs_of_every_source_and_shape():
     for source in (explainer, explainer.scm, explainer.domain):
         assert ODD[0] in drawn(plots.causal_graph(source))
     assert "step 29" in drawn(plots.causal_graph(SCM(chain)))
-    assert "no edges" in drawn(plots.causal_graph(Domain()))
+    assert "no edges" in drawn(plots.causal_graph(Domain(immutable=[])))
     assert "no edges" in drawn(plots.causal_graph(Domain(immutable=[f"column {i}" for i in range(30)])))
     with pytest.raises(TypeError, match="not list"):
         plots.causal_graph(chain)
@@ -130,7 +130,7 @@ SHOP = pd.DataFrame({"band": ODD * 3, "owner": [True, False, False] * 4, "term":
     ],
 )
 def test_categories_and_numeric_goals(desired, status, title):
-    plan = Explainer(priced, SHOP, desired=desired).prescribe(SHOP.iloc[0])
+    plan = Explainer(priced, SHOP, Domain(immutable=[]), desired=desired).prescribe(SHOP.iloc[0])
     assert plan.success == (status != "not_found")
     assert title in drawn(plots.waterfall(plan))
     ax = plots.boundary(plan, ["band", "term"])
@@ -151,7 +151,9 @@ def test_one_lever_one_feature_and_gaps():
     for levers in (["a"], ["a", "a"], ["a", "c"]):
         with pytest.raises(ValueError, match="two different features"):
             plots.boundary(plan, levers)
-    lone = Explainer(lambda rows: rows.a, X[["a"]], desired=(20, None)).what_if(X.iloc[0], {"a": 25})
+    lone = Explainer(lambda rows: rows.a, X[["a"]], Domain(immutable=[]), desired=(20, None)).what_if(
+        X.iloc[0], {"a": 25}
+    )
     assert all(drawn(plot(lone.diagnosis)) for plot in OF_DIAGNOSIS)
     with pytest.raises(ValueError, match="needs two features"):
         plots.boundary(lone)

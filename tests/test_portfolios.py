@@ -16,7 +16,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from acbfi import Domain, Explainer, batches, datasets
+from acbfi import Domain, Explainer, datasets
+from acbfi.search import batches
 
 LINE = pd.DataFrame({"id": np.arange(60), "x": np.arange(60) % 20})
 
@@ -112,7 +113,9 @@ def test_local_processes_get_the_model_once(tmp_path):
 @pytest.mark.parametrize("config", [{"backend": "threading"}, {"prefer": "threads"}])
 def test_the_callers_configuration_wins(config):
     seen = set()
-    explainer = Explainer(lambda rows: seen.add(threading.get_ident()) or rows.x, LINE, desired=(15, None))
+    explainer = Explainer(
+        lambda rows: seen.add(threading.get_ident()) or rows.x, LINE, Domain(immutable=[]), desired=(15, None)
+    )
     seen.clear()
     with parallel_config(n_jobs=2, **config):
         explainer.prescribe_many(LINE[:8], chunk_size=2)
@@ -135,13 +138,13 @@ def test_a_cluster_gets_the_model_once_and_lets_go_of_it(client, tmp_path):
 
 def test_every_row_is_answered_once_when_a_worker_stops(client, tmp_path, monkeypatch):
     explainer, arrivals = witness(tmp_path, fatal=30)
-    expected, answered, put = explainer.prescribe_many(LINE), [], batches.Results.put
+    expected, answered, put = explainer.prescribe_many(LINE), [], batches.ResultArrays.put
 
     def counted(self, which, other):
         answered.extend(other.before[:, 0])
         put(self, which, other)
 
-    monkeypatch.setattr(batches.Results, "put", counted)
+    monkeypatch.setattr(batches.ResultArrays, "put", counted)
     with parallel_config(backend="dask"):
         assert explainer.prescribe_many(LINE, chunk_size=3) == expected
     assert (tmp_path / "stopped").exists() and sorted(answered) == list(LINE.id)
@@ -149,7 +152,7 @@ def test_every_row_is_answered_once_when_a_worker_stops(client, tmp_path, monkey
 
 
 def test_the_bar_is_silent_on_a_short_run_and_shows_on_a_long_one(capsys, monkeypatch):
-    explainer = Explainer(lambda rows: rows.x, LINE, desired=(15, None))
+    explainer = Explainer(lambda rows: rows.x, LINE, Domain(immutable=[]), desired=(15, None))
     for seconds, progress, shown in [(3600, True, False), (0, False, False), (0, True, True)]:
         monkeypatch.setattr(batches, "_QUIET_SECONDS", seconds)
         explainer.prescribe_many(LINE[:4], chunk_size=2, progress=progress)
@@ -167,7 +170,7 @@ def test_an_interrupt_gets_through_and_leaves_nothing_behind():
 
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 8)))
     with pytest.raises(KeyboardInterrupt):
-        Explainer(model, X, desired=(9, None)).prescribe_many(X)
+        Explainer(model, X, Domain(immutable=[]), desired=(9, None)).prescribe_many(X)
     assert max(sizes) <= 8192 and not batches._held
 
 
@@ -184,4 +187,6 @@ def test_an_interrupt_gets_through_and_leaves_nothing_behind():
 )
 def test_bad_options_are_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
-        Explainer(lambda rows: rows.x, LINE, desired=(15, None)).prescribe_many(LINE, **option)
+        Explainer(lambda rows: rows.x, LINE, Domain(immutable=[]), desired=(15, None)).prescribe_many(
+            LINE, **option
+        )

@@ -13,8 +13,7 @@ import pytest
 from pandas.testing import assert_frame_equal, assert_index_equal
 from sklearn.ensemble import RandomForestClassifier
 
-from acbfi import Domain, Explainer, Lever, Plans, datasets
-from acbfi.refits import make_challengers
+from acbfi import Domain, Explainer, Lever, Plans, datasets, make_challengers
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plans_v1.jsonl"
 DAYS = pd.date_range("2024-03-30", periods=3)
@@ -108,7 +107,9 @@ def path(tmp_path):
 
 @pytest.fixture(scope="module")
 def simple():
-    return Explainer(first_column, pd.DataFrame({"x": range(10), "y": 0.5}), desired=(5, None))
+    return Explainer(
+        first_column, pd.DataFrame({"x": range(10), "y": 0.5}), Domain(immutable=[]), desired=(5, None)
+    )
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
@@ -116,7 +117,7 @@ def test_every_kind_of_column(kind, path):
     X = pd.DataFrame({"x": [0, 1, 2], "c": COLUMNS[kind]})
     wanted = float(X.c[1]) if kind == "decimal" else X.c.tolist()[1]
     model = lambda rows: rows.x + 10 * np.array([pd.notna(v) and v == wanted for v in rows.c.tolist()])  # noqa: E731
-    explainer = Explainer(model, X, desired=(10, None))
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=(10, None))
     for rows in (X, X.reindex([2, 5, 0]).assign(x=1)):  # the second has a gap
         plans = explainer.prescribe_many(rows)
         assert "c" in plans.changes().feature.tolist()
@@ -135,14 +136,14 @@ def test_every_kind_of_index(kind, simple, path):
 def test_dummies(dtype, drop_first, path):
     X = pd.get_dummies(pd.DataFrame({"x": [0, 1, 2], "job": list("abc")}), dtype=dtype, drop_first=drop_first)
     X = X[["job_c", "x", *X.columns[1:-1]]]
-    plans = Explainer(first_column, X, desired=(1, None)).prescribe_many(X)
+    plans = Explainer(first_column, X, Domain(immutable=[]), desired=(1, None)).prescribe_many(X)
     assert reloaded(plans, path)[0].actions == {"job": "c"}
 
 
 @pytest.mark.parametrize("names", [[0, 1], [1, "1"], ["größe", "收入"], ["%s", 'a"\\'], [("a", 1), ("a", 2)]])
 def test_names(names, path):
     X = pd.DataFrame({"a": range(10), "b": range(10)}).set_axis(pd.Index(names, tupleize_cols=False), axis=1)
-    explainer = Explainer(first_column, X, Domain([tuple(names)]), desired=(5, None))
+    explainer = Explainer(first_column, X, Domain([tuple(names)], immutable=[]), desired=(5, None))
     plan = reloaded(explainer.prescribe_many(X), path)[0]
     assert (plan.actions, plan.downstream) == ({names[0]: 5}, {names[1]: 5})
 
@@ -184,7 +185,7 @@ def test_every_status_and_setting(path):
 def test_more_rows_than_one_chunk(path):
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.random((1300, 100)), pd.Index(map(str, range(1300)), dtype=object))
-    explainer = Explainer(first_column, X, desired=(-1, None))
+    explainer = Explainer(first_column, X, Domain(immutable=[]), desired=(-1, None))
     reloaded(explainer.prescribe_many(X), path)
     lines = path.read_text().splitlines()
     lines[1234] = lines[1234].replace('"already_met"', '"fine"')
@@ -317,7 +318,7 @@ def test_verify_keeps_a_persons_own_limits(simple):
 
 def test_verify_when_the_data_has_changed():
     X = pd.DataFrame({"x": [0.0, 1, 2], "job": ["a", "b", "c"]})
-    explainer = Explainer(lambda rows: rows.job == "c", X, desired=(1, None))
+    explainer = Explainer(lambda rows: rows.job == "c", X, Domain(immutable=[]), desired=(1, None))
     plans = explainer.prescribe_many(X.assign(x=[0, np.nan, np.nan]))
 
     def today(model, background, domain=None):
@@ -325,7 +326,7 @@ def test_verify_when_the_data_has_changed():
 
     assert "background no longer has" in today(first_column, X.head(2))[0]
     assert "'job' is no longer a feature" in today(first_column, X[["x"]])[0]
-    ranked = Domain(levers={"job": Lever("up", order=["b", "c"])})
+    ranked = Domain(immutable=[], levers={"job": Lever("up", order=["b", "c"])})
     assert "no place in its order" in today(first_column, X.tail(2), ranked)[0]
     first, *others = today(lambda rows: rows.x.astype(int), X)
     assert not first and all("'x' is missing" in reason for reason in others)
