@@ -48,7 +48,7 @@ def plain_steps(preprocessing: list[Any]) -> Iterator[Any]:
         )
         if is_stock(step) and inner is not None:
             yield from plain_steps([entry[1] for entry in inner])
-        elif is_stock(step) and _by_column(step):
+        elif is_stock(step) and _by_column(step) or hasattr(step, "kept_columns"):
             yield step
         else:
             raise NotCovered(
@@ -89,8 +89,14 @@ class Preprocessing:
         return np.column_stack(columns)
 
 
-def preprocessing_of(model: Model) -> Preprocessing:
-    transformers, estimator = unwrap(model.estimator)
+def preprocessing_of(
+    model: Model,
+    transformers: list[Any] | None = None,  # Every step between the user's frame and `estimator`
+    estimator: Any = None,  # The model's final estimator, or one member of an ensemble
+) -> Preprocessing:
+    if transformers is None:
+        transformers, estimator = unwrap(model.estimator)
+    transformers = list(transformers)
     if getattr(estimator, "_preprocessor", None) is not None:  # histogram boosting's own category encoder
         transformers.append(estimator._preprocessor)
     return Preprocessing(model, transformers, trained_categories(estimator) if is_stock(estimator) else None)
