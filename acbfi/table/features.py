@@ -77,6 +77,7 @@ class Feature:
     role: str  # "lever", "indirect" or "immutable"
     lever: Lever
     profile: Profile
+    codes: tuple[float, ...] = ()  # Special codes, which are like gaps
 
     @property
     def name(self) -> Name:
@@ -273,6 +274,20 @@ class Features:
         return np.array(
             [_limits_of(feature, starts[j]) for j, feature in enumerate(self.each)], dtype=_LIMITS
         )
+
+    @cached_property
+    def _coded(self) -> list[int]:
+        return [j for j, feature in enumerate(self.each) if feature.codes]
+
+    def without_codes(self, X: Floats) -> Floats:
+        "The row or rows `X` with special codes as gaps; `X` itself if no feature has any."
+        if not self._coded:
+            return X
+        X = X.copy()
+        for j in self._coded:
+            cells = X[..., j : j + 1]
+            cells[(cells == self.each[j].codes).any(axis=-1, keepdims=True)] = np.nan
+        return X
 
     def moves(self, j: int, now: float) -> tuple[Floats, Floats]:
         "The allowed values below `now` and those above it, nearest first."
