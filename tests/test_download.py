@@ -1,5 +1,6 @@
 """The loan download, against a server on loopback that serves made-up rows."""
 
+import io
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -28,13 +29,22 @@ def csv(loans):
     return table.sort_index(axis=1).to_csv(index=False, lineterminator="\n").encode("latin-1")
 
 
+@pytest.fixture(scope="module")
+def checksum(csv):
+    return loan_records._checksum(loan_records._parse(io.BytesIO(csv)))
+
+
 @pytest.fixture
-def server(csv, tmp_path, monkeypatch):
-    state = SimpleNamespace(status=200, body=csv, length=None, requests=0, cache=tmp_path / "cache")
+def server(csv, checksum, tmp_path, monkeypatch):
+    state = SimpleNamespace(status=200, body=csv, length=None, requests=0, busy=0, cache=tmp_path / "cache")
+    monkeypatch.setattr(loan_records, "CHECKSUM", checksum)
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests += 1
+            if state.requests <= state.busy:
+                return self.send_error(503)
             self.send_response(state.status)
             if state.length:
                 self.send_header("Content-Length", state.length)
@@ -67,19 +77,22 @@ FAILURES = {
     "half the last row": lambda csv: {"body": csv[:-30]},
     "a web page": lambda csv: {"body": b"<html>Please sign in</html>"},
     "nothing": lambda csv: {"body": b""},
+    "one changed cell": lambda csv: {"body": csv.replace(b"RENT", b"OWN", 1)},
     "a missing column": lambda csv: {"body": csv.replace(b"dti", b"ratio", 1)},
 }
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-def test_failed_download_leaves_nothing_and_can_be_retried(server, csv, failure):
+def test_failed_download_leaves_nothing(server, csv, failure):
     vars(server).update(FAILURES[failure](csv))
     with pytest.raises(OSError, match="ACBFI_DATA to the folder that holds financial_loan.csv"):
         datasets.load("loan")
-    assert list(server.cache.iterdir()) == []
+    assert list(server.cache.iterdir()) == [] and server.requests == 3
 
-    vars(server).update(status=200, body=csv, length=None)
-    assert len(datasets.load("loan").X) == loan_records.ROWS - 10
+
+def test_a_busy_server_is_asked_again(server):
+    server.busy = 2
+    assert len(datasets.load("loan").X) == loan_records.ROWS - 10 and server.requests == 3
 
 
 def test_supplied_folder_comes_first(server, csv, tmp_path, monkeypatch):
@@ -110,6 +123,6 @@ def test_folder_without_the_file_falls_to_the_download(server, tmp_path, monkeyp
 def test_real_file_has_the_papers_applicant():
     data = datasets.load("loan")
     assert data.X.loc[21, ["dti", "int_rate"]].tolist() == [0.0767, 0.0743]
-    assert data.y.value_counts().to_dict() == {0: 32_145, 1: 5_333}
+
     assert set(data.X["term"]) == {36, 60}
     assert (data.X["home_ownership"] == "NONE").sum() == 3

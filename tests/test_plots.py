@@ -131,7 +131,7 @@ SHOP = pd.DataFrame({"band": ODD * 3, "owner": [True, False, False] * 4, "term":
 )
 def test_categories_and_numeric_goals(desired, status, title):
     plan = Explainer(priced, SHOP, Domain(immutable=[]), desired=desired).prescribe(SHOP.iloc[0])
-    assert plan.success == (status != "not_found")
+    assert plan.status == status
     assert title in drawn(plots.waterfall(plan))
     ax = plots.boundary(plan, ["band", "term"])
     assert all(name in drawn(ax) for name in ODD)

@@ -60,6 +60,10 @@ INDEXES = {
     "objects": pd.Index(["a", "b", "c"], dtype=object),
     "floats": pd.Index([0.5, np.nan, np.inf], dtype="float32"),
     "nullable": pd.Index([1, None, 2**62 + 1], dtype="Int64"),
+    "large": pd.Index([2**63 + 1, 2**64 - 1, 3], dtype="uint64"),
+    "large with a gap": pd.Index(
+        pd.array([2**63 + 1, 2**64 - 1, 3], "UInt64").take([0, -1, 1], allow_fill=True)
+    ),
     "dates": DAYS[[2, 0]].insert(1, pd.NaT),
     "zoned": DAYS.tz_localize("Europe/Paris")[[2, 0, 1]].rename(("a", 1)),
     "periods": DAYS.to_period("M"),
@@ -221,7 +225,7 @@ def test_a_bom_or_windows_line_ends(start, end, path):
 @pytest.mark.parametrize(
     "old, new, complaint",
     [
-        ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
         ('"version": 1', '"version": "1"', "line 1: It isn't the header"),
         ('"records": 4', '"records": 3', "counts 3 records, but it has 4"),
         ('"float32"', '"float33"', "line 1.*float33"),
@@ -246,6 +250,27 @@ def test_a_corrupt_file_is_refused(old, new, complaint, path):
     path.write_text(text.replace(old, new, 1), "utf-8")
     with pytest.raises(ValueError, match=complaint):
         Plans.load(path)
+
+
+@pytest.mark.parametrize(
+    "old, new, complaint",
+    [
+        ('"records": 4', lambda: '"records": ' + "[" * 100_000, "line 1.*limit of 32"),
+        ('"id": 14', lambda: '"id": ' + '{"tuple": [' * 20 + "1" + "]}" * 20, "line 5.*limit of 32"),
+        ('"note": ""', lambda: f'"note": "{"x" * 16_000_000}"', "line 2.*limit of 16,000,000 bytes"),
+    ],
+)
+def test_a_file_past_the_limits_is_refused(old, new, complaint, path):
+    path.write_text(FIXTURE.read_text("utf-8").replace(old, new(), 1), "utf-8")
+    with pytest.raises(ValueError, match=complaint):
+        Plans.load(path)
+
+
+def test_what_could_not_be_loaded_is_not_saved(simple, path):
+    plans = simple.prescribe_many(pd.DataFrame({"x": [1], "y": 0.5}, ["x" * 16_000_000]))
+    with pytest.raises(ValueError, match="limit of 16,000,000 bytes"):
+        plans.save(path)
+    assert not path.exists()
 
 
 def test_a_cut_or_recoded_file_is_refused(path):

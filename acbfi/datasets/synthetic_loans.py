@@ -7,11 +7,11 @@ __all__ = ['TRUTH', 'MOST_ROWS', 'TENURES', 'draw_loans']
 
 # %% ../../nbs/internals/10_datasets/02_synthetic_loans.ipynb #f88ebdf8
 from collections.abc import Callable
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
 
+from .._util.checks import is_whole
 from .._util.names import Name
 
 # %% ../../nbs/internals/10_datasets/02_synthetic_loans.ipynb #4aaee887
@@ -46,7 +46,7 @@ TENURES = ["< 1 year", "1 year", *(f"{years} years" for years in range(2, 10)), 
 
 def draw_loans(n: int, random_state: int | None) -> tuple[pd.DataFrame, pd.Series]:
     "`n` made-up loans, and whether each defaulted."
-    if not isinstance(n, Integral) or not 1 <= n <= MOST_ROWS:
+    if not is_whole(n) or not 1 <= n <= MOST_ROWS:
         raise ValueError(f"n must be a whole number from 1 to {MOST_ROWS:,}, not {n!r}.")
     rng = np.random.default_rng(random_state)
 

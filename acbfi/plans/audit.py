@@ -55,26 +55,39 @@ def _groups(labelled: LabelledResults, by: Any) -> pd.Series:
     return groups.rename("group") if groups.name is None else groups
 
 # %% ../../nbs/internals/09_plans/05_audit.ipynb #c75c0a64
+_CONFIDENCE = 0.95
+
+
+def _wilson(with_plan: pd.Series, people: pd.Series) -> pd.DataFrame:
+    "The `low` and `high` ends of each group's interval, or NaN for a group of nobody."
+    from scipy.stats import binomtest
+
+    counts = list(zip(with_plan.tolist(), people.tolist(), strict=True))
+    intervals = {(k, n): binomtest(k, n).proportion_ci(_CONFIDENCE, "wilson") for k, n in set(counts) if n}
+    ends = [tuple(intervals.get(pair, (np.nan, np.nan))) for pair in counts]
+    return pd.DataFrame(ends, people.index, ["low", "high"], dtype=float)
+
+
 def audit(labelled: LabelledResults, by: Any) -> pd.DataFrame:
     "One row per group."
-    from scipy.stats import norm, t
+    from scipy.stats import t
 
     results = labelled.results
     flags = {status.name: results.status == status for status in Status}
     cost = np.where(flags["optimal"] | flags["found"], results.cost, np.nan)
     grouped = pd.DataFrame(flags | {"cost": cost}).groupby(_groups(labelled, by), dropna=False, observed=True)
     counts, mean = grouped.sum(), grouped["cost"].mean()
-    k, z = counts["optimal"] + counts["found"], norm.ppf(0.975)
-    n = k + counts["infeasible"] + counts["not_found"]
-    centre, spread = (k + z**2 / 2) / (n + z**2), z * np.sqrt(k * (n - k) / n + z**2 / 4) / (n + z**2)
-    margin = t.ppf(0.975, k - 1) * grouped["cost"].sem()
+    with_plan = counts["optimal"] + counts["found"]
+    people = with_plan + counts["infeasible"] + counts["not_found"]
+    interval = _wilson(with_plan, people)
+    margin = t.ppf((1 + _CONFIDENCE) / 2, with_plan - 1) * grouped["cost"].sem()
     columns = {
-        "people": n,
-        "with_plan": k / n,
-        "with_plan_low": (centre - spread).clip(0, k / n),
-        "with_plan_high": (centre + spread).clip(k / n, 1),
-        "proved_none": counts["infeasible"] / n,
-        "undecided": counts["not_found"] / n,
+        "people": people,
+        "with_plan": with_plan / people,
+        "with_plan_low": interval["low"],
+        "with_plan_high": interval["high"],
+        "proved_none": counts["infeasible"] / people,
+        "undecided": counts["not_found"] / people,
         "cost": mean,
         "cost_low": (mean - margin).clip(lower=0),
         "cost_high": mean + margin,

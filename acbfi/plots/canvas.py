@@ -8,7 +8,6 @@ __all__ = ['BLUE', 'SKY', 'ORANGE', 'VERMILION', 'INK', 'GREY', 'PALE', 'SIGNED'
 
 # %% ../../nbs/internals/12_plots/01_canvas.ipynb #f642eb64
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.transforms import offset_copy
 
+from .._util.checks import check_count
 from .._util.text import brief
 
 # %% ../../nbs/internals/12_plots/01_canvas.ipynb #1cef080d
@@ -62,14 +62,13 @@ def canvas(ax: Axes | None, width: float, height: float) -> Axes:
 
 def strongest(strength: pd.Series, top: int) -> list[int]:
     "The positions of the `top` largest values, largest first."
-    if not isinstance(top, Integral) or top < 1:
-        raise ValueError(f"top must be a whole number of at least 1, not {top!r}.")
+    check_count("top", top)
     return list(map(int, np.argsort(-strength.to_numpy(float), kind="stable")[:top]))
 
 
 def heading(ax: Axes, text: str, shown: int = 0, among: int = 0) -> None:
     "Set the title, and own up to anything left out."
-    ax.set_title(text + f" ({shown} of {among:,} shown)" * (shown < among), fontsize=FONT + 1.5)
+    ax.set_title(f"{text} ({shown} of {among:,} shown)" if shown < among else text, fontsize=FONT + 1.5)
 
 
 def fitting(ax: Axes, lines: int) -> float:

@@ -216,6 +216,12 @@ def population(
     return ax
 
 
+def _with_interval(cost: float, low: float, high: float) -> str:
+    if np.isnan(cost):
+        return ""
+    return f"{cost:.2f} ({low:.2f} to {high:.2f})" if low <= high else f"{cost:.2f}"
+
+
 def audit(
     table: pd.DataFrame,  # From `plans.audit`
     ax: Axes | None = None,
@@ -234,7 +240,7 @@ def audit(
         ax.barh(places, 1 - none - share, 0.6, left=share, color=PALE, label="unknown"),
     ]
     costs = [
-        "" if np.isnan(cost) else f"{cost:.2f}" + f" ({low:.2f} to {high:.2f})" * bool(low <= high)
+        _with_interval(cost, low, high)
         for cost, low, high in shown[["cost", "cost_low", "cost_high"]].to_numpy(float)
     ]
     margin(ax, "Cost", costs)

@@ -44,6 +44,7 @@ _LOOKS = {
     "downstream": (ORANGE, INK),
     "lever": ("white", BLUE),
     "indirect": ("white", ORANGE),
+    "derived": (PALE, ORANGE),
     "immutable": (PALE, GREY),
     "": ("white", GREY),
 }
@@ -99,8 +100,8 @@ def causal_graph(
 
     def finish(ax: Axes) -> None:
         used = {roles[name] for name in boxes} - {""}
-        heading(ax, "Causal graph" + ": no edges" * (not edges), len(boxes), len(every))
-        key(ax, [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _LOOKS.items() if role in used], 5)
+        heading(ax, "Causal graph" if edges else "Causal graph: no edges", len(boxes), len(every))
+        key(ax, [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _LOOKS.items() if role in used], 6)
 
     colours = {(a, b): INK if a in changes and b in changes else GREY for a, b in edges}
     return draw_graph(ax, boxes, colours, [], finish)
@@ -129,7 +130,8 @@ def graph_check(
     def finish(ax: Axes) -> None:
         count, drawn = len(check.contradicted), sum(set(pair) <= set(boxes) for pair in doubts)
         heading(ax, f"The graph against the data: {counted(count, 'contradiction')}", len(boxes), len(every))
-        label = "related, with no edge" + f" (the largest {drawn})" * (drawn < count)
-        key(ax, [Line2D([], [], color=VERMILION, linestyle="--", label=label)] * bool(drawn))
+        if drawn:
+            which = f" (the largest {drawn})" if drawn < count else ""
+            key(ax, [Line2D([], [], color=VERMILION, linestyle="--", label=f"related, with no edge{which}")])
 
     return draw_graph(ax, boxes, dict.fromkeys(check.edges, GREY), doubts, finish)

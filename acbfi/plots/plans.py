@@ -154,7 +154,7 @@ def _scale(axis: Axis, problem: Problem, j: int, ends: Floats, limits: Any) -> t
     levels = np.sort(list(dict.fromkeys(common))[:_MOST_LEVELS])
     labels = [literal(column.value(level), 20) for level in levels]
     upright = isinstance(axis, XAxis) and len(labels) * max(map(len, labels)) > 40
-    axis.set_ticks(range(len(levels)), labels, rotation=90 * upright)
+    axis.set_ticks(range(len(levels)), labels, rotation=90 if upright else 0)
     places = (np.arange(len(levels) * 20) + 0.5) / 20 - 0.5
     return places, levels.repeat(20), np.searchsorted(levels, ends).astype(float)
 
@@ -215,6 +215,7 @@ def boundary(
         )
         handles.append(Patch(fc="white", ec=GREY, hatch="////", label="ruled out"))
     others = np.count_nonzero(~np.isnan(np.delete(actions, two)))
-    heading(ax, _verdict(plan) + f"\nMapped with {counted(int(others), 'other action')} taken" * bool(others))
+    note = f"\nMapped with {counted(int(others), 'other action')} taken" if others else ""
+    heading(ax, _verdict(plan) + note)
     key(ax, handles)
     return ax

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Floats
+from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from .._util.text import counted, html
 from .mechanisms import Linear, Mechanism, design_of, fit_mechanism
@@ -98,18 +98,56 @@ def _probes(feature: Feature, values: Floats) -> Floats:
 def _rank(values: Floats) -> Floats:
     return np.asarray(pd.Series(values).rank(pct=True) - 0.5)
 
+# %% ../../nbs/internals/05_scm/06_graph_check.ipynb #04c7336f
+_ROWS_PER_TERM, _ROWS_PER_BEND, _MOST_BENDS = 10, 50, 16
+_MOST_STEPS, _FEWEST_PER_SIDE = 16, 2
+_CHANCE = 3  # Noise alone lets the best of n cuts explain under this times log(n) rows' worth of variance
 
-def _basis(features: Features, X: Floats, parents: list[int]) -> Floats:
+
+def _curves(features: Features, X: Floats, parents: list[int]) -> Floats:
     "Orthonormal columns that span smooth functions of `parents`, as rich as the complete rows `X` allow."
-    plain = [np.ones((len(X), 1)), *([design_of(features, parents, X)(X)] if parents else [])]
+    terms = [np.ones((len(X), 1)), *([design_of(features, parents, X)(X)] if parents else [])]
     numbers = [X[:, j] for j in parents if isinstance(features.each[j].column, Numbers)]
     curves = [_rank(values)[:, None] ** [1, 2, 3] for values in numbers]
     curves += [(values[:, None] - values.mean()) ** 2 for values in numbers]
     firsts = [_probes(features.each[j], X[:, j])[:, :1] for j in parents[:_CROSSED]]
-    D = np.hstack([*plain, *curves, *(a * b for a, b in combinations(firsts, 2))])
-    D = D if 10 * D.shape[1] <= len(X) else np.hstack(plain)
+    curves += [a * b for a, b in combinations(firsts, 2)]
+    count = min(_MOST_BENDS, len(X) // (_ROWS_PER_BEND * max(len(numbers), 1)))
+    places = np.arange(1, count + 1) / (count + 1)
+    bends = [np.maximum(values[:, None] - np.quantile(values, places), 0) for values in numbers]
+    for more in (curves, bends):
+        if _ROWS_PER_TERM * sum(block.shape[1] for block in terms + more) <= len(X):
+            terms += more
+    D = np.hstack(terms)
     U, sizes, _ = np.linalg.svd(D / np.maximum(np.abs(D).max(axis=0), 1e-300), full_matrices=False)
     return np.asarray(U[:, sizes > 1e-9 * sizes[0]])
+
+
+def _best_step(U: Floats, left: Floats, values: Floats, region: Flags) -> tuple[float, Flags]:
+    "The most of `left` that a cut of `values` within `region` explains beyond `U`, and the rows below it."
+    rows = np.flatnonzero(region)[np.argsort(values[region], kind="stable")]
+    below = np.arange(1, len(rows) + 1)
+    novelty = below - (np.cumsum(U[rows], axis=0) ** 2).sum(axis=1)  # of the step, after projecting `U` out
+    between = np.diff(values[rows], append=values[rows[-1]]) > 0
+    usable = between & (np.minimum(below, len(rows) - below) >= _FEWEST_PER_SIDE) & (novelty > 1e-6)
+    gains = (np.cumsum(left[rows], axis=0) ** 2).sum(axis=1) / np.where(usable, novelty, np.inf)
+    return float(gains.max()), region & (values <= values[rows[gains.argmax()]])
+
+
+def _basis(features: Features, X: Floats, parents: list[int], child: Floats) -> Floats:
+    "The curves of `parents`, and the steps that the columns `child` need."
+    U, regions = _curves(features, X, parents), [np.ones(len(X), bool)]
+    cuttable = [X[:, j] for j in parents]
+    for _ in range(min(_MOST_STEPS, len(X) // _ROWS_PER_TERM - U.shape[1]) if parents else 0):
+        left = child - U @ (U.T @ child)
+        steps = [(*_best_step(U, left, values, region), region) for region in regions for values in cuttable]
+        gain, below, region = max(steps, key=lambda step: step[0])
+        if gain <= _CHANCE * np.log(len(X)) * (left**2).sum() / len(X) + 1e-9:
+            break
+        step = below - U @ (U.T @ below)
+        U = np.column_stack([U, step / np.linalg.norm(step)])
+        regions += [below, region & ~below]
+    return U
 
 
 def _left_over(U: Floats, A: Floats) -> Floats:
@@ -149,7 +187,7 @@ def _tests(propagator: Propagator, X: Floats) -> Iterator[pd.DataFrame]:
             continue
         own = probes[j][complete, : 1 if isinstance(features.each[j].column, Numbers) else None]
         A, widths = np.hstack([probes[i] for i in others])[complete], [probes[i].shape[1] for i in others]
-        rows, effect, p = _associations(_basis(features, X[complete], parents), A, own)
+        rows, effect, p = _associations(_basis(features, X[complete], parents, own), A, own)
         starts = np.cumsum(widths) - widths
         effect, p = np.maximum.reduceat(effect, starts), np.minimum.reduceat(p, starts) * widths
         pair = {
@@ -167,7 +205,8 @@ def _holm(p: Floats) -> Floats:
     return np.minimum(corrected, 1)
 
 # %% ../../nbs/internals/05_scm/06_graph_check.ipynb #7baec31f
-_CELLS, _FEWEST_ROWS, _SHOWN = 400_000, 500, 10
+_TESTED_CELLS = 400_000  # Bounds the time, as every column is regressed once for every other
+_FEWEST_ROWS, _SHOWN = 500, 10
 _COLUMNS = ["feature", "other", "given", "rows", "effect", "p"]
 
 
@@ -210,7 +249,7 @@ class GraphCheck:
 
 def _head(tests: pd.DataFrame) -> list[str | pd.DataFrame]:
     shown = tests[:_SHOWN].assign(p=lambda t: t["p"].map("{:.1g}".format)).round(2)
-    return [shown, *[f"And {len(tests) - _SHOWN:,} more."] * (len(tests) > _SHOWN)]
+    return [shown, f"And {len(tests) - _SHOWN:,} more."] if len(tests) > _SHOWN else [shown]
 
 
 def check_graph(
@@ -224,7 +263,7 @@ def check_graph(
     for name, value in (("alpha", alpha), ("min_effect", min_effect)):
         if not isinstance(value, Real) or not 0 <= value <= 1:
             raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    each = list(_tests(propagator, X[: max(_CELLS // X.shape[1], _FEWEST_ROWS)]))
+    each = list(_tests(propagator, X[: max(_TESTED_CELLS // X.shape[1], _FEWEST_ROWS)]))
     tests = pd.concat(each) if each else pd.DataFrame(columns=[*_COLUMNS, "roots"], dtype=float)
     tests["p"] = tests.groupby("roots")["p"].transform(lambda p: _holm(p.to_numpy()))
     tests = tests.sort_values("effect", ascending=False, kind="stable")
