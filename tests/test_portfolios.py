@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,7 +134,8 @@ def test_a_cluster_gets_the_model_once_and_lets_go_of_it(client, tmp_path):
     with parallel_config(backend="dask"):
         explainer.prescribe_many(LINE, chunk_size=3)
     assert len(arrivals()) == len(set(arrivals())) == 2
-    assert not any(client.run(lambda: len(batches._held)).values())
+    plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
+    assert not any(name.startswith("acbfi") for names in plugins.values() for name in names)
 
 
 def test_every_row_is_answered_once_when_a_worker_stops(client, tmp_path, monkeypatch):
@@ -171,7 +173,36 @@ def test_an_interrupt_gets_through_and_leaves_nothing_behind():
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 8)))
     with pytest.raises(KeyboardInterrupt):
         Explainer(model, X, Domain(immutable=[]), desired=(9, None)).prescribe_many(X)
-    assert max(sizes) <= 8192 and not batches._held
+    assert max(sizes) <= 8192
+
+
+def test_an_interrupt_stops_the_other_threads():
+    working, interrupted, late_calls = threading.Event(), threading.Event(), []
+
+    def model(rows):
+        if threading.current_thread() is not threading.main_thread():
+            if rows.id.iloc[0] == 0:
+                working.wait(10)
+                raise KeyboardInterrupt
+            working.set()
+            interrupted.wait(10)
+            late_calls.append(threading.current_thread())
+        return rows.x
+
+    explainer = Explainer(model, LINE, Domain(immutable=["id"]), desired=(15, None))
+    with parallel_config(backend="threading"), pytest.raises(KeyboardInterrupt):
+        explainer.prescribe_many(LINE[:2], n_jobs=2, chunk_size=1)
+    interrupted.set()
+    time.sleep(0.3)
+    assert len(late_calls) == 1  # only the call that was under way
+
+
+def test_the_multiprocessing_backend_is_refused_in_our_words():
+    explainer = Explainer(lambda rows: rows.x, LINE, Domain(immutable=[]), desired=(15, None))
+    with parallel_config(backend="multiprocessing"):
+        assert all(plan.success for plan in explainer.prescribe_many(LINE[:2]))
+        with pytest.raises(ValueError, match='backend="loky"'):
+            explainer.prescribe_many(LINE, n_jobs=2)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from .nesting import is_kind, is_model, library_of
+
 # %% ../../nbs/internals/04_models/15_fingerprint.ipynb #d1890fd7
 _PROBE_ROWS = 8
 
@@ -49,12 +51,11 @@ def _catboost_state(model: Any) -> Any:
 
 def _compiled_state(part: Any) -> Callable[[], Any] | None:
     "A function that sums up the trees that `part` keeps outside Python, if it has any."
-    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(part).__mro__}
-    if ("xgboost", "Booster") in kinds:
+    if is_kind(part, "xgboost", "Booster"):
         return _xgboost_state(part)
-    if ("lightgbm", "Booster") in kinds:
+    if is_kind(part, "lightgbm", "Booster"):
         return partial(_lightgbm_state, part)
-    if ("catboost", "CatBoost") in kinds and part.is_fitted():
+    if is_kind(part, "catboost", "CatBoost") and part.is_fitted():
         return partial(_catboost_state, part)
     return None
 
@@ -68,14 +69,6 @@ _MOST_ITEMS = 2000  # A longer list or dict is known by its identity alone
 _MOST_BYTES = 32_000  # And so is a larger array
 
 
-def _from_library(part: Any) -> bool:
-    return str(type(part).__module__).partition(".")[0] in _LIBRARIES
-
-
-def _is_model(part: Any) -> bool:
-    return any(hasattr(type(part), method) for method in ("fit", "predict", "predict_proba"))
-
-
 def _is_grown_tree(part: Any) -> bool:
     "Whether `part` is a tree of the kind that ensembles hold by the hundred, and replace whole."
     return str(type(part).__module__).startswith(
@@ -87,7 +80,7 @@ def _own_attributes(part: Any, parameters: frozenset[str]) -> list[Any]:
     return [
         value
         for name, value in list(vars(part).items())
-        if name in parameters or name.endswith("_") or callable(value) or _is_model(value)
+        if name in parameters or name.endswith("_") or callable(value) or is_model(value)
     ]
 
 
@@ -131,10 +124,10 @@ class _Parts:
     def _add_object(self, part: Any) -> Iterable[Any]:
         if reader := _compiled_state(part):
             self.readers.append(reader)
-        if _from_library(part):
+        if library_of(part) in _LIBRARIES:
             self.objects.append(part)
             return [value for name, value in vars(part).items() if name not in _CACHES]
-        if not _is_model(part) and not any(map(callable, vars(part).values())):
+        if not is_model(part) and not any(map(callable, vars(part).values())):
             return []
         settable = hasattr(type(part), "set_params")
         parameters = frozenset(inspect.signature(type(part).__init__).parameters if settable else ())

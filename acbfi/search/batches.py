@@ -6,157 +6,127 @@
 __all__ = ['solve_all']
 
 # %% ../../nbs/internals/08_search/09_batches.ipynb #62a222af
+import asyncio
 import math
 import pickle
-import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
+from functools import partial
+from threading import Event
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
-import pandas as pd
 
-from .._util.arrays import Ints
-from ..models.model import Model, Verdict
+from .._util.arrays import chunks
+from .._util.checks import check_count, is_whole
+from ..models.scoring import Stopped, stopped_by
 from ..problem import Problem
 from .results import ResultArrays, Status, blank_results
 from .rounds import Search
 from .solving import solve
-from ..table.columns import Numbers
 from ..table.schema import Rows
 
-# %% ../../nbs/internals/08_search/09_batches.ipynb #40ebfa86
-def _default_size(problem: Problem, exact: bool, share: int) -> int:
+# %% ../../nbs/internals/08_search/09_batches.ipynb #afbd8344
+_GENERAL_ROWS = 64
+_EXACT_ROWS = 200, 2000  # For the largest models, and for the smallest
+_NODE_VISITS = 20_000_000  # Rows times tree nodes in one chunk: under a second's work
+_WORTH_SHARING = 100  # Fewer rows than this take less time than handing them to another worker
+
+
+def _default_size(problem: Problem, exact: bool, rows_per_worker: int) -> int:
     if not exact:
-        return min(64, share)
+        return min(_GENERAL_ROWS, rows_per_worker)
     nodes = sum(len(m.nodes) for copy in problem.copies for r in copy.requirements for m in r.term.inputs())
-    return min(2000, max(200, 20_000_000 // (nodes + 1)), max(share, 100))
+    size = int(np.clip(_NODE_VISITS // (nodes + 1), *_EXACT_ROWS))
+    return min(size, max(rows_per_worker, _WORTH_SHARING))
+
+# %% ../../nbs/internals/08_search/09_batches.ipynb #504119ff
+class _Job(NamedTuple):
+    problem: Problem
+    search: Search | None
+    stop: Event | None = None
 
 
-def _chunks(rows: Rows, people: Ints, size: int) -> list[Ints]:
-    odd = np.zeros(rows.X.shape, dtype=bool)
-    for j, column in enumerate(rows.schema.columns):
-        if isinstance(column, Numbers) and column.whole:
-            odd[:, j] = column.nearest(rows.X[:, j]) != rows.X[:, j]
-    usual = np.asarray(~odd[people].any(axis=1))
-    others, kinds = people[~usual], np.unique(odd[people[~usual]], axis=0, return_inverse=True)[1].ravel()
-    groups = [people[usual], *np.split(others[np.argsort(kinds, kind="stable")], np.bincount(kinds).cumsum())]
-    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
-
-# %% ../../nbs/internals/08_search/09_batches.ipynb #677cd07f
-_ROWS_PER_CALL = 8192
-
-
-class _Stopped(BaseException):
-    "Not an `Exception`, which would be taken for the model refusing a row."
-
-
-@dataclass(frozen=True, eq=False)
-class _Paced(Model):
-    "A model that is called on slices, and not at all once its run is over."
-
-    run: str = ""
-
-    def judge(self, frame: pd.DataFrame, final: bool = True) -> Verdict:
-        parts = []
-        for start in range(0, len(frame), _ROWS_PER_CALL):
-            if self.run not in _held:
-                raise _Stopped
-            parts.append(
-                super().judge(frame.iloc[start : start + _ROWS_PER_CALL].reset_index(drop=True), final)
-            )
-        return Verdict._make(map(np.concatenate, zip(*parts, strict=True)))
-
-# %% ../../nbs/internals/08_search/09_batches.ipynb #01178486
-_Job = tuple[Problem, Search | None]
-_held: dict[str, _Job | bytes] = {}  # By run, in each process
-_opening = threading.Lock()
-
-
-def _job(run: str, parcel: Any) -> _Job:
-    with _opening:
-        if run not in _held:
-            if parcel is None:
-                raise _Stopped
-            _held.clear()  # a local worker does one task at a time, and is kept for later runs
-            _held[run] = parcel.tobytes()
-        if isinstance(job := _held[run], bytes):
-            job = _held[run] = pickle.loads(job)
-    return job
-
-
-def _solve_chunk(run: str, parcel: Any, number: int, cells: bytes) -> tuple[int, ResultArrays | None]:
+def _solve_chunk(fetch: Callable[[], _Job], number: int, cells: bytes) -> tuple[int, ResultArrays | None]:
     try:
-        problem, search = _job(run, parcel)
-        return number, solve(
-            problem, np.frombuffer(cells).reshape(-1, len(problem.schema.columns)).copy(), search
-        )
-    except _Stopped:
+        problem, search, stop = fetch()
+        X = np.frombuffer(cells).reshape(-1, len(problem.schema.columns)).copy()
+        with stopped_by(stop):
+            return number, solve(problem, X, search)
+    except Stopped:
         return number, None
 
 
+_unpacked: dict[str, _Job] = {}  # In a local worker, which outlives the run: its latest job
+
+
+def _from_parcel(run: str, parcel: Any) -> _Job:
+    if (job := _unpacked.get(run)) is None:
+        _unpacked.clear()
+        job = _unpacked[run] = pickle.loads(parcel)
+    return job
+
+
+def _from_plugin(run: str) -> _Job:
+    from distributed import get_worker
+
+    plugin: Any = get_worker().plugins.get(run)
+    if plugin is None:
+        raise Stopped
+    job: _Job = plugin.job
+    return job
+
+# %% ../../nbs/internals/08_search/09_batches.ipynb #e8ce5c60
 @contextmanager
 def _on_cluster(client: Any, run: str, pickled: bytes) -> Iterator[None]:
     from distributed import WorkerPlugin
 
-    class Courier(WorkerPlugin):
-        def setup(self, worker: Any) -> None:
-            _hold(run, pickled)
+    class JobPlugin(WorkerPlugin):
+        async def setup(self, worker: Any) -> None:
+            # Unpickling imports libraries, and the worker must keep answering its scheduler meanwhile.
+            self.stop = Event()
+            self.job = (await asyncio.to_thread(pickle.loads, pickled))._replace(stop=self.stop)
 
         def teardown(self, worker: Any) -> None:
-            _hold(run, None)
+            self.stop.set()
 
-    client.register_plugin(Courier(), name=run)
     try:
+        client.register_plugin(JobPlugin(), name=run)
         yield
     finally:
         client.unregister_worker_plugin(run)
 
 
-def _hold(run: str, job: _Job | bytes | None) -> None:
-    "Keep `job`, or let go of it. The plugin is pickled by value, so it must reach `_held` through a function."
-    if job is None:
-        _held.pop(run, None)
-    else:
-        _held[run] = job
-
-
 @contextmanager
-def _sent(problem: Problem, search: Search | None, backend: Any, workers: int) -> Iterator[tuple[str, Any]]:
-    "The name of a new run, and the parcel that its tasks need, if any."
+def _sent(job: _Job, backend: Any) -> Iterator[Callable[[], _Job]]:
+    "A function that gives `job` in any of the backend's workers."
     from joblib import wrap_non_picklable_objects
 
-    run = f"acbfi-{uuid4().hex}"
-    job = replace(problem, models=tuple(_Paced(**vars(model), run=run) for model in problem.models)), search
-    portable = wrap_non_picklable_objects(job, keep_wrapper=False)
-    _hold(run, job)
-    try:
-        if workers == 1 or getattr(backend, "uses_threads", False):
-            yield run, None
-        elif hasattr(backend, "client"):
-            with _on_cluster(backend.client, run, pickle.dumps(portable)):
-                yield run, None
-        else:
-            yield run, np.frombuffer(pickle.dumps(portable), np.uint8)
-    finally:
-        _hold(run, None)
+    if getattr(backend, "uses_threads", False):
+        stop = Event()
+        try:
+            yield lambda: job._replace(stop=stop)
+        finally:
+            stop.set()
+        return
+    run, pickled = f"acbfi-{uuid4().hex}", pickle.dumps(wrap_non_picklable_objects(job, keep_wrapper=False))
+    if hasattr(backend, "client"):
+        with _on_cluster(backend.client, run, pickled):
+            yield partial(_from_plugin, run)
+    else:
+        yield partial(_from_parcel, run, np.frombuffer(pickled, np.uint8))
 
 # %% ../../nbs/internals/08_search/09_batches.ipynb #57c3785e
 _QUIET_SECONDS = 2
 
 
 def _check_options(n_jobs: Any, chunk_size: Any, progress: Any) -> None:
-    def whole(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool)
-
-    if n_jobs is not None and (not whole(n_jobs) or n_jobs == 0):
+    if n_jobs is not None and (not is_whole(n_jobs) or n_jobs == 0):
         raise ValueError(f"n_jobs must be a number of workers, or -1 for one per core, not {n_jobs!r}.")
-    if chunk_size is not None and (not whole(chunk_size) or chunk_size < 1):
-        raise ValueError(f"chunk_size must be a whole number of at least 1, not {chunk_size!r}.")
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size)
     if not isinstance(progress, bool | np.bool_):
         raise TypeError(f"progress must be True or False, not {progress!r}.")
 
@@ -168,6 +138,39 @@ def _bar(total: int, shown: bool) -> Any:
     return tqdm(total=total, desc="Plans", unit=" rows", delay=_QUIET_SECONDS, disable=not shown)
 
 
+def _workers(n_jobs: int | None, exact: bool) -> tuple[int, str | None]:
+    "How many workers to use, and which kind to prefer."
+    from joblib import effective_n_jobs, parallel_config
+
+    with parallel_config() as config:
+        prefer = config["prefer"] if isinstance(config["prefer"], str) else "threads" if exact else None
+        # joblib forgets a configured n_jobs when threads are preferred, so it is passed on by hand.
+        n_jobs = n_jobs or (config["n_jobs"] if isinstance(config["n_jobs"], int) else None)
+    return effective_n_jobs(n_jobs), prefer
+
+
+@contextmanager
+def _answers(job: _Job, cells: Iterator[bytes], workers: int, prefer: str | None) -> Iterator[Iterator[Any]]:
+    "Each chunk's number and results, as they are finished."
+    from joblib import Parallel, delayed
+    from joblib.parallel import get_active_backend
+
+    if workers == 1:
+        yield (_solve_chunk(lambda: job, *task) for task in enumerate(cells))
+        return
+    backend = get_active_backend(prefer)[0]
+    if not backend.supports_return_generator:
+        raise ValueError(
+            f"prescribe_many can't use joblib's {type(backend).__name__}, which returns nothing until every chunk is "
+            'done. Use backend="loky" for processes, or "threading" or "dask".'
+        )
+    parallel = Parallel(workers, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=0)
+    with _sent(job, backend) as fetch:
+        tasks = (delayed(_solve_chunk)(fetch, *task) for task in enumerate(cells))
+        with closing(parallel(tasks)) as answers:
+            yield answers
+
+# %% ../../nbs/internals/08_search/09_batches.ipynb #6814306d
 def solve_all(
     problem: Problem,
     rows: Rows,
@@ -177,34 +180,21 @@ def solve_all(
     progress: bool = True,
 ) -> ResultArrays:
     "What `solve` gives for each of `rows`, or `invalid_row` for those that couldn't be read."
-    from joblib import Parallel, delayed, effective_n_jobs, parallel_config
-    from joblib.parallel import get_active_backend
-
     _check_options(n_jobs, chunk_size, progress)
     results = blank_results(rows.X)
     for i, fault in rows.faults.items():
         results.status[i], results.note[i] = Status.invalid_row, fault
-    people, exact = (
-        np.flatnonzero(results.status != Status.invalid_row),
-        search is None and not problem.why_not_exact,
-    )
-    with parallel_config() as config:
-        prefer = config["prefer"] if isinstance(config["prefer"], str) else "threads" if exact else None
-        # joblib forgets a configured n_jobs when threads are preferred, so it is passed on by hand.
-        n_jobs = n_jobs or (config["n_jobs"] if isinstance(config["n_jobs"], int) else None)
-    backend, workers = get_active_backend(prefer)[0], effective_n_jobs(n_jobs)
-    share = math.ceil(len(people) / workers) or 1
-    chunks = _chunks(rows, people, chunk_size or _default_size(problem, exact, share))
-    parallel = Parallel(workers, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=0)
+    people = np.flatnonzero(results.status != Status.invalid_row)
+    exact = search is None and not problem.why_not_exact
+    workers, prefer = _workers(n_jobs, exact)
+    size = chunk_size or _default_size(problem, exact, math.ceil(len(people) / workers) or 1)
+    groups = [people[chunk] for chunk in chunks(len(people), size)]
+    cells = (rows.X[group].tobytes() for group in groups)
     with (
-        _sent(problem, search, backend, workers) as (run, parcel),
-        _bar(len(people), progress and len(chunks) > 1) as bar,
+        _answers(_Job(problem, search), cells, workers, prefer) as answers,
+        _bar(len(people), progress and len(groups) > 1) as bar,
     ):
-        tasks = (
-            delayed(_solve_chunk)(run, parcel, k, rows.X[chunk].tobytes()) for k, chunk in enumerate(chunks)
-        )
-        with closing(parallel(tasks)) as answers:
-            for number, answer in answers:
-                results.put(chunks[number], answer)
-                bar.update(len(chunks[number]))
+        for number, answer in answers:
+            results.put(groups[number], answer)
+            bar.update(len(groups[number]))
     return results
