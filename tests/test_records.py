@@ -12,6 +12,8 @@ import pyarrow as pa
 import pytest
 from pandas.testing import assert_frame_equal, assert_index_equal
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import RidgeClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 from acbfi import Domain, Explainer, Lever, Plans, datasets, make_challengers
 
@@ -184,6 +186,14 @@ def test_every_status_and_setting(path):
         statuses |= set(loaded.to_frame().status)
     assert statuses == {"optimal", "found", "already_met", "infeasible", "not_found", "invalid_row"}
     reloaded(explainer.alternatives(data.X.iloc[0]), path)
+
+
+@pytest.mark.parametrize("model", [DecisionTreeClassifier(), RidgeClassifier()])
+def test_a_set_of_classes_and_a_score_that_is_no_probability(model, path):
+    X = pd.DataFrame({"x": range(9)})
+    model.fit(X, list("aaabbbccc"))
+    plans = Explainer(model, X, Domain(immutable=[]), desired={"b", "c"}).prescribe_many(X)
+    assert reloaded(plans, path)[0].message == plans[0].message and "b or c" in plans[0].message
 
 
 def test_more_rows_than_one_chunk(path):

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._util.arrays import chunks
 from .._util.text import brief, counted, html
-from .effects import SCREEN_PAST, batch_size, effects_of
+from .effects import SCREEN_PAST, batch_size
 from .person import REFERENCES, effects_table, read_reference
 from ..problem import Problem
 from ..table.schema import Rows
@@ -70,14 +71,14 @@ def _by_person(people: pd.Index, names: pd.Index) -> pd.MultiIndex:
 
 def diagnose_all(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Population:
     "The diagnoses of `rows`, leaving out those with a fault."
-    problem, Z = read_reference(problem.with_schema(rows.schema).alone(), reference)
+    problem, others = read_reference(problem.with_schema(rows.schema).alone(), reference)
     faulty = sorted(rows.faults)
     kept, d = np.delete(np.arange(len(rows.X)), faulty), rows.X.shape[1]
     if not len(kept):
         raise ValueError(f"There is no row to diagnose. {rows.faults.get(0, 'The table is empty.')}")
-    tables, pairs, strongest, size = [], np.zeros((d, d)), np.zeros(d), batch_size(problem, len(Z))
-    for start in range(0, len(kept), size):
-        effects = effects_of(problem, rows.X[kept[start : start + size]], Z)
+    tables, pairs, strongest = [], np.zeros((d, d)), np.zeros(d)
+    for chunk in chunks(len(kept), batch_size(problem, len(others.rows))):
+        effects = others.effects(problem, rows.X[kept[chunk]])
         tables.append(effects_table(effects, pd.RangeIndex(effects.levers.size)))
         pairs += effects.pairs.sum(axis=0)
         first = np.where(effects.levers, effects.score.round(12), -1).argmax(axis=1)

@@ -9,7 +9,7 @@ __all__ = ['diagnosed_targets', 'measure']
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Flags, Floats
+from .._util.arrays import Flags, Floats, chunks
 from ..diagnosis.effects import batch_size, effects_of, targets
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem
@@ -18,31 +18,36 @@ from ..search.results import ResultArrays
 # %% ../../nbs/internals/11_evaluation/01_metrics.ipynb #926db414
 def diagnosed_targets(problem: Problem, X: Floats) -> tuple[Flags, int]:
     "Which features are in each person's target set, and the rows scored to find out."
-    chosen, evaluations, size = np.zeros(X.shape, bool), 0, batch_size(problem, REFERENCES)
-    for start in range(0, len(X), size):
-        effects = effects_of(problem, X[start : start + size], problem.sample[:REFERENCES])
+    chosen, evaluations = np.zeros(X.shape, bool), 0
+    for chunk in chunks(len(X), batch_size(problem, REFERENCES)):
+        effects = effects_of(problem, X[chunk], problem.sample[:REFERENCES])
         evaluations += int(effects.evaluations.sum())
-        for flags, score, levers in zip(chosen[start:], effects.score, effects.levers, strict=False):
+        for flags, score, levers in zip(chosen[chunk], effects.score, effects.levers, strict=True):
             flags[targets(score, levers)] = True
     return chosen, evaluations
 
 # %% ../../nbs/internals/11_evaluation/01_metrics.ipynb #fa407782
 def _graph_residual(problem: Problem, results: ResultArrays) -> Floats:
     squares = pd.DataFrame(index=range(len(results.before)), dtype=float)
+    before, background = map(problem.features.without_codes, (results.before, problem.sample))
     for j, mechanism in problem.propagator.mechanisms.items():
         if not len(mechanism.levels) and problem.features.each[j].role != "immutable":
-            before, after = (M[:, j] - mechanism.predict(problem.schema, M) for M in results[:2])
-            spread = pd.Series(problem.sample[:, j]).std() or 1
-            squares[j] = np.where(results.acted[:, j], np.nan, ((after - before) / spread) ** 2)
+            others_set = results.after.copy()
+            others_set[:, j] = np.nan
+            expected = problem.propagator.apply(results.before, others_set, problem.schema)[0][:, j]
+            misses = (results.after[:, j] - expected) / (pd.Series(background[:, j]).std() or 1)
+            left_out = results.acted[:, j] | np.isnan(before[:, j])
+            squares[j] = np.where(left_out, np.nan, misses**2)
     return np.asarray(squares.mean(axis=1).fillna(0), np.float64)
 
 # %% ../../nbs/internals/11_evaluation/01_metrics.ipynb #99285c42
 def _mahalanobis(problem: Problem, Y: Floats) -> Floats:
     kept = [j for j, feature in enumerate(problem.features.each) if feature.kind != "category"]
-    background = pd.DataFrame(problem.sample[:, kept])
+    sample, Y = map(problem.features.without_codes, (problem.sample, Y))
+    background = pd.DataFrame(sample[:, kept])
     mean, spread = background.mean().to_numpy(), background.std().replace(0, 1).to_numpy()
     # Standardised first, or the pseudo-inverse would take a column of small numbers for a constant.
-    Z, offsets = (np.nan_to_num((M[:, kept] - mean) / spread) for M in (problem.sample, Y))
+    Z, offsets = (np.nan_to_num((M[:, kept] - mean) / spread) for M in (sample, Y))
     inverse = np.linalg.pinv(Z.T @ Z / max(len(Z) - 1, 1), 1e-10, hermitian=True)
     return np.asarray(np.sqrt(np.abs((offsets @ inverse * offsets).sum(axis=1))))
 

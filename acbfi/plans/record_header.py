@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'VERSION', 'feature_keys', 'shared_json', 'Header', 'index_levels', 'header_json', 'read_header']
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #00b2b609
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from .._util.checks import check_version, is_whole
 from .._util.json_values import decode, decode_dtype, encode, encode_dtype
 from .._util.names import Name
 from ..domain.lever import Lever
-from ..models.model import goal_of
+from ..models.goal import Goal, goal_of
 from ..search.results import LabelledResults, Settings
 from ..table.columns import Categories, Column, Dummies, Numbers
 from ..table.schema import Schema
@@ -68,6 +68,24 @@ def _read_setting(value: Any) -> Any:
     return tuple(map(decode, value)) if isinstance(value, list) else decode(value)
 
 
+def _goal_json(goal: Goal) -> dict[str, Any]:
+    if isinstance(goal.desired, frozenset):
+        desired = {"any_of": list(map(encode, goal.classes))}
+    else:
+        desired = _setting_json(goal.desired)
+    score = {} if goal.is_probability else {"probability": False}
+    return {"desired": desired, "threshold": goal.threshold} | score
+
+
+def _read_goal(spec: dict[str, Any]) -> Goal:
+    desired = spec["desired"]
+    several = isinstance(desired, dict) and "any_of" in desired
+    goal = goal_of(
+        set(map(decode, desired["any_of"])) if several else _read_setting(desired), spec["threshold"]
+    )
+    return replace(goal, is_probability=bool(spec.get("probability", True)))
+
+
 def shared_json(settings: Settings) -> dict[str, Any]:
     "The keys that the header and every record share."
     levers = [
@@ -76,20 +94,19 @@ def shared_json(settings: Settings) -> dict[str, Any]:
     ]
     search = {key: getattr(settings, key) for key in ("method", *_NUMERIC_SETTINGS)}
     return {
-        "goal": {"desired": _setting_json(settings.goal.desired), "threshold": settings.goal.threshold},
+        "goal": _goal_json(settings.goal),
         "settings": search | {"exclude": _setting_json(settings.exclude), "levers": levers},
         "acbfi": settings.version,
     }
 
 
 def _read_settings(shared: dict[str, Any]) -> Settings:
-    goal, search = shared["goal"], shared["settings"]
-    levers = {}
+    search, levers = shared["settings"], {}
     for spec in search["levers"]:
         limits = {key: _read_setting(value) for key, value in spec.items() if key != "name"}
         levers[decode(spec["name"])] = Lever(**limits)
     return Settings(
-        goal_of(_read_setting(goal["desired"]), goal["threshold"]),
+        _read_goal(shared["goal"]),
         search["method"],
         **{key: search[key] for key in _NUMERIC_SETTINGS},
         exclude=_read_setting(search["exclude"]),

@@ -43,12 +43,7 @@ from ..table.columns import Numbers
 def _cutoffs(problem: Problem) -> list[float]:
     "The scores at which the goal starts or stops being met."
     goal, model = problem.goal, problem.models[0]
-    if (
-        goal.numeric
-        or goal.threshold is not None
-        or model.argmax_observed
-        and len(model.estimator.classes_) == 2
-    ):
+    if not model.by_label or model.argmax_observed and model.class_count == 2:
         return [end for end in goal.interval if np.isfinite(end)]
     return []
 

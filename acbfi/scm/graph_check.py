@@ -263,6 +263,7 @@ def check_graph(
     for name, value in (("alpha", alpha), ("min_effect", min_effect)):
         if not isinstance(value, Real) or not 0 <= value <= 1:
             raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    X = propagator.features.without_codes(X)
     each = list(_tests(propagator, X[: max(_TESTED_CELLS // X.shape[1], _FEWEST_ROWS)]))
     tests = pd.concat(each) if each else pd.DataFrame(columns=[*_COLUMNS, "roots"], dtype=float)
     tests["p"] = tests.groupby("roots")["p"].transform(lambda p: _holm(p.to_numpy()))
