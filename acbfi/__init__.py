@@ -14,8 +14,9 @@ from .diagnosis.population import Population
 from .domain.domain import Domain
 from .domain.lever import Lever
 from .explainer import Explainer
+from .models.challengers import make_challengers
 from .plans.collection import Plans
-from .plans.durability import durability, make_challengers
+from .plans.durability import durability
 from .plans.plan import Plan
 from .scm.scm import SCM
 
