@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -45,12 +46,36 @@ row = {"pay": 30, "debt": 35}
         ("cycle: pay → pay", lambda: Domain([("pay", "pay")], immutable=[])),
         ("immutable must be a list", lambda: Domain(immutable="pay")),
         ("values must be a list", lambda: Domain(immutable=[], levers={"pay": Lever(values="12")})),
+        ("Did you mean 'pay'", lambda: Domain(mutable=["pays"])),
+        ("'debt' is not listed as mutable", lambda: Domain(mutable=["pay"], levers={"debt": Lever("down")})),
+        ("not a Series", lambda: Domain(immutable=[], levers={"pay": Lever(low=X.pay / 2)})),
+        ("must be 0 or 1", lambda: Domain(immutable=[], thermometer={"band": ["pay", "debt"]})),
         ("pairs", lambda: Domain(("pay", "debt"), immutable=[])),
     ],
 )
 def test_mistakes_in_the_domain(match, domain):
     with pytest.raises((ValueError, TypeError), match=match):
         Explainer(model, X, domain(), desired="good")
+
+
+def test_only_what_is_listed_as_mutable_moves():
+    with pytest.raises(ValueError, match="mutable"):
+        Explainer(model, X, desired="good").prescribe(row)
+    assert set(Explainer(model, X, Domain(mutable=["pay"]), desired="good").prescribe(row).actions) == {"pay"}
+
+
+def test_a_version_1_domain_file_keeps_its_meaning(tmp_path):
+    domain = Domain.load(Path(__file__).parent / "fixtures" / "domain_v1.toml")
+    assert "age" in domain.immutable and domain.mutable is None
+    assert domain.edges == (("age", "existing_credits"), ("credit_amount", "duration"))
+    assert domain.levers["duration"] == Lever(low=6, high=60)
+    domain.save(tmp_path / "domain.toml")
+    assert Domain.load(tmp_path / "domain.toml") == domain
+
+
+def test_a_word_in_a_column_of_numbers():
+    with pytest.raises(ValueError, match="'pay' holds numbers, but also 'n/a'"):
+        Explainer(model, X.assign(pay=X.pay.astype(str).mask(X.index == 5, "n/a")), desired="good")
 
 
 @pytest.mark.parametrize("desired", ["Good", 1, None, (0.5, None)])
@@ -98,7 +123,7 @@ def test_an_unreachable_goal(method, stuck, goal, exact):
 
 
 @methods
-@pytest.mark.parametrize("cell", ["n/a", np.inf, [1, 2], 1e300])
+@pytest.mark.parametrize("cell", ["n/a", np.inf, [1, 2], 1e300, np.datetime64(5, "ns")])
 def test_one_unreadable_row_among_a_thousand(method, cell):
     explainer, rows = Explainer(model, X, Domain(immutable=[]), desired="good"), X.astype(object)
     rows.iat[500, 0] = cell

@@ -16,6 +16,7 @@ import pandas as pd
 from .._util.arrays import Floats, Ints
 from .._util.names import Name
 from ..domain.domain import Domain
+from .columns import Dummies
 from .features import Features, features_of
 from .schema import as_frame, read_rows, schema_of
 
@@ -44,6 +45,9 @@ def read_background(
     frame = as_frame(frame, "background")
     frame = frame.take(_content_order(frame))
     kept = np.random.RandomState(random_state).permutation(len(frame))[:SAMPLE]
-    schema = schema_of(frame, domain, kept)
+    schema = schema_of(frame, domain, kept, categorical)
     X = read_rows(schema, frame).X  # an infinite cell is read as a gap
-    return features_of(schema, X, domain), X, X[kept]
+    for j, column in enumerate(schema.columns):
+        if isinstance(column, Dummies):  # and so is a group with only some of its cells
+            X[X[:, j] >= len(column.labels), j] = np.nan
+    return features_of(schema, X, domain, categorical), X, X[kept]

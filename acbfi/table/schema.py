@@ -6,8 +6,7 @@
 __all__ = ['MAX_FEATURES', 'MAX_COLUMNS', 'Schema', 'as_frame', 'schema_of', 'Rows', 'read_rows', 'read_row']
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #cfcb1f94
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,18 @@ import pandas as pd
 from .._util.arrays import Floats
 from .._util.names import Name, listing, unknown
 from ..domain.domain import Domain
-from .columns import Cells, Column, Dummies, Faults, Numbers, column_of, dummies_of
+from acbfi.table.columns import (
+    Cells,
+    Column,
+    Dummies,
+    Faults,
+    Numbers,
+    check_no_stray_text,
+    column_of,
+    dummies_of,
+    thermometer_of,
+)
+from .groups import found_groups, zeros_and_ones
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #edb19e5a
 @dataclass(frozen=True)
@@ -42,15 +52,27 @@ class Schema:
 
     def position(self, name: Name) -> int:
         "The place of the feature called `name`, or an error that suggests a near match."
-        if name not in self.positions:
-            raise unknown("column", name, self.names)
-        return self.positions[name]
+        return self.positions[self.resolved(name)]
+
+    def resolved(self, name: Name) -> Name:
+        "The feature or dummy column called `name`. An expression spells the column `0` as the text `0`."
+        if name in self.positions:
+            return name
+        for known in self.positions:
+            if str(known) == name:
+                return known
+        raise unknown(
+            "column", name, [*self.names, *(part for part in self.header if part not in self.names)]
+        )
 
     def own_position(self, name: Name) -> int:
         "As `position`, where a single dummy column can't stand for its feature."
         j = self.position(name)
-        if self.names[j] != name:
-            raise ValueError(f"{name!r} is a dummy column of the feature {self.names[j]!r}: use that name.")
+        if self.names[j] != self.resolved(name):
+            raise ValueError(
+                f"{name!r} is a dummy column of the feature {self.names[j]!r}: use that name. If it is a feature "
+                f"of its own, say so with Domain(one_hot={{{name!r}: [{name!r}]}})."
+            )
         return j
 
     def read(self, cells: Cells) -> tuple[Floats, "Schema", Faults]:
@@ -95,80 +117,97 @@ class Schema:
         header = tuple(name for j in positions for name in self.header if self.positions[name] == j)
         return Schema(tuple(self.columns[j] for j in positions), header)
 
-# %% ../../nbs/internals/03_table/03_schema.ipynb #0dc0d11e
+# %% ../../nbs/internals/03_table/03_schema.ipynb #6835b611
 MAX_FEATURES = 1000
 MAX_COLUMNS = 10_000  # Counting each dummy
 
 
-def _bits(block: pd.DataFrame) -> Any:
-    "`block` as an array, if it holds only zeros, ones and gaps."
-    if any(dtype.kind not in "biuf" for dtype in block.dtypes):
-        return None
-    bits = block.to_numpy(np.float32, na_value=np.nan)
-    return bits if np.all((bits == 0) | (bits == 1) | np.isnan(bits)) else None
+def _check_declared(frame: pd.DataFrame, kind: str, name: Name, parts: list[Name]) -> None:
+    for part in parts:
+        if part not in frame:
+            raise unknown("column", part, frame.columns)
+    if name in frame and name not in parts:
+        raise ValueError(f"The {kind} group {name!r} has the name of another column.")
+    if others := [part for part in parts if not zeros_and_ones(frame[part])]:
+        raise ValueError(f"The columns of {kind}[{name!r}] must be 0 or 1, unlike {listing(others)}.")
+    bits = frame[parts].to_numpy(np.float32, na_value=np.nan)
+    if kind == "one_hot" and np.any(np.nansum(bits, axis=1) > 1):
+        raise ValueError(f"The columns of one_hot[{name!r}] must have at most one 1 in a row.")
+    if kind == "thermometer" and len(rises := np.flatnonzero((np.diff(bits) > 0).any(axis=0))):
+        raise ValueError(
+            f"The columns of thermometer[{name!r}] must be nested, lowest first, but the background has rows "
+            f"where {parts[rises[0] + 1]!r} is 1 and {parts[rises[0]]!r} is 0."
+        )
 
 
-def _prefixes(name: str) -> list[str]:
-    return [name[: match.start()] for match in re.finditer("[_=]", name) if match.start()]
+def _groups(frame: pd.DataFrame, domain: Domain) -> dict[Name, tuple[Name, ...]]:
+    declared: dict[Name, tuple[Name, ...]] = {}
+    for kind in ("one_hot", "thermometer"):
+        for name, parts in getattr(domain, kind).items():
+            _check_declared(frame, kind, name, list(parts))
+            declared[name] = tuple(parts)
+    own = {child for _, child in domain.edges} | set(domain.indirect)
+    own |= {name for name, lever in domain.levers.items() if lever.given.keys() - {"direction"}}
+    taken = {*declared, *(part for parts in declared.values() for part in parts), *domain.formulas}
+    found = found_groups(frame, taken, {*domain.names(), *domain.columns_read()}, own)
+    return {name: parts for name, parts in (declared | found).items() if parts != (name,)}
 
 
-def _groups(frame: pd.DataFrame, declared: Mapping[Name, Any]) -> dict[Name, tuple[Name, ...]]:
-    groups = {name: tuple(parts) for name, parts in declared.items()}
-    for name, parts in groups.items():
-        for part in parts:
-            if part not in frame:
-                raise unknown("column", part, frame.columns)
-        if name in frame and name not in parts:
-            raise ValueError(f"The one_hot group {name!r} has the name of another column.")
-        if (bits := _bits(frame[list(parts)])) is None or np.any(np.nansum(bits, axis=1) > 1):
-            raise ValueError(f"The columns of one_hot[{name!r}] must be 0 or 1, with at most one 1 in a row.")
-    taken = {part for parts in groups.values() for part in parts}
-    families: dict[str, list[str]] = {}
-    for name in frame.columns:
-        if isinstance(name, str) and _prefixes(name) and _bits(frame[[name]]) is not None:
-            for prefix in _prefixes(name):
-                families.setdefault(prefix, []).append(name)
-    for prefix in sorted(families, key=len):
-        free = [part for part in families[prefix] if part not in taken]
-        if len(free) > 1 and np.all(np.nansum(_bits(frame[free]), axis=1) <= 1):
-            name = max((p for p in _prefixes(free[0]) if set(free) <= set(families[p])), key=len)
-            groups[f"{name}_*" if name in frame or name in groups else name] = tuple(free)
-            taken.update(free)
-    return {name: parts for name, parts in groups.items() if parts != (name,)}
+def _as_pandas(data: Any) -> Any:
+    "A polars frame, an Arrow table or the like as a pandas DataFrame. Anything else is left as it is."
+    if isinstance(data, pd.DataFrame | pd.Series | np.ndarray | Mapping | list):
+        return data
+    import narwhals
+
+    table = narwhals.from_native(data, eager_only=True, pass_through=True)
+    return table.to_pandas() if isinstance(table, narwhals.DataFrame) else data
 
 
 def as_frame(data: Any, what: str) -> pd.DataFrame:
-    "`data`, a DataFrame or a 2-D array, as a DataFrame with distinct column names."
+    "`data`, a DataFrame of any library or a 2-D array, as a pandas DataFrame with distinct column names."
+    data = _as_pandas(data)
     if isinstance(data, np.ndarray) and data.ndim == 2:
         return pd.DataFrame(data)
     if not isinstance(data, pd.DataFrame):
-        raise TypeError(f"{what} must be a pandas DataFrame, not {type(data).__name__}.")
+        raise TypeError(
+            f"{what} must be a pandas or polars DataFrame, or an Arrow table, not {type(data).__name__}."
+        )
     if not data.columns.is_unique:
         twice = data.columns[data.columns.duplicated()].unique()
         raise ValueError(f"{what} has more than one column called {listing(twice)}.")
     return data
 
-
-def schema_of(background: pd.DataFrame, domain: Domain, kept: Any = ()) -> Schema:
-    "Learn each feature's kind, dtype and labels from `background`, whose rows `kept` will be stored."
+# %% ../../nbs/internals/03_table/03_schema.ipynb #e72ceac2
+def schema_of(
+    background: pd.DataFrame,
+    domain: Domain,
+    kept: Any = (),  # The positions of the rows that will be stored
+    categorical: Collection[Name] = (),  # The columns that the model treats as categories
+) -> Schema:
+    "Learn each feature's kind, dtype and labels from `background`."
     if background.empty:
         raise ValueError("The background is empty: pass the rows that the model was trained on, or a sample.")
     if (width := background.shape[1]) > MAX_COLUMNS:
         raise ValueError(
             f"The background has {width:,} columns; the limit is {MAX_COLUMNS:,}, dummies included."
         )
-    groups = _groups(background, domain.one_hot)
+    groups = _groups(background, domain)
     owner = {part: name for name, parts in groups.items() for part in parts}
     names = list(dict.fromkeys(owner.get(name, name) for name in background.columns))
     if len(names) > MAX_FEATURES:
         raise ValueError(f"The background has {len(names):,} features; the limit is {MAX_FEATURES:,}.")
     orders = {name: lever.order for name, lever in domain.levers.items()}
-    columns = [
-        dummies_of(name, background[list(groups[name])], orders.get(name))
-        if name in groups
-        else column_of(name, background[name], orders.get(name), kept)
-        for name in names
-    ]
+    columns: list[Column] = []
+    for name in names:
+        order = orders.get(name)
+        if name not in groups:
+            columns.append(column_of(name, background[name], order, kept))
+            if not isinstance(columns[-1], Numbers) and order is None and name not in categorical:
+                check_no_stray_text(name, background[name])
+        elif name in domain.thermometer:
+            columns.append(thermometer_of(name, background[list(groups[name])]))
+        else:
+            columns.append(dummies_of(name, background[list(groups[name])], order, name in domain.one_hot))
     return Schema(tuple(columns), tuple(background.columns))
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #cd32accf
@@ -193,7 +232,8 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
     if isinstance(rows, np.ndarray) and rows.shape[1:] == (len(schema.header),):
         rows = pd.DataFrame(rows, columns=list(schema.header))
     elif isinstance(rows, list) and all(isinstance(row, Mapping | pd.Series) for row in rows):
-        rows = pd.DataFrame(rows, columns=None if rows else list(schema.header))
+        # As objects, since one gap would turn a column of large integers into floats
+        rows = pd.DataFrame(rows, columns=None if rows else list(schema.header), dtype=object)
     frame = as_frame(rows, "rows")
     if len(frame) == 1:  # taking each column out of a frame would cost more than the search
         cells = {
@@ -207,6 +247,7 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
 
 def read_row(schema: Schema, row: Any) -> Rows:
     "Read one person from a Series, a dict, a one-row DataFrame or a 1-D array."
+    row = _as_pandas(row)
     if isinstance(row, np.ndarray) and row.shape == (len(schema.header),):
         row = dict(zip(schema.header, row, strict=True))
     if isinstance(row, pd.Series) and not row.index.is_unique:
