@@ -253,3 +253,21 @@ def test_many_refusals_cost_a_bounded_number_of_calls(traceable, most_calls):
     calls.clear()
     score = judge_frame(model, goal_of((5, None)), X[fine], X).score
     assert np.isnan(score[~fine]).all() and np.allclose(score[fine], expected) and len(calls) <= most_calls
+
+
+def test_an_explainer_takes_native_models():
+    xgboost, lightgbm, sm = library("xgboost"), library("lightgbm"), library("statsmodels.api")
+    first = xgboost.train({"objective": "binary:logistic", "nthread": 1}, xgboost.DMatrix(X, Y), 5)
+    second = lightgbm.train(
+        {"objective": "binary", "verbose": -1, "num_threads": 1}, lightgbm.Dataset(X, Y), 10
+    )
+    third = sm.Logit(Y, sm.add_constant(X)).fit(disp=0)
+    for model, probability in [
+        (first, lambda rows: first.predict(xgboost.DMatrix(rows))),
+        (second, second.predict),
+        (third, lambda rows: third.predict(sm.add_constant(rows, has_constant="add"))),
+    ]:
+        plan = Explainer(model, X, Domain(immutable=["c"]), desired=1, threshold=0.7).prescribe(
+            {"a": 2, "b": 15, "c": 3}
+        )
+        assert plan.actions and probability(plan.counterfactual).item() >= 0.7
