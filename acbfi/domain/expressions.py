@@ -7,7 +7,6 @@ __all__ = ['MAX_LENGTH', 'MAX_DEPTH', 'Expression', 'parse_expression']
 
 # %% ../../nbs/internals/02_domain/02_expressions.ipynb #e071535f
 import ast
-import math
 import re
 import sys
 from collections.abc import Iterator
@@ -151,9 +150,9 @@ def _call(source: _Source, node: ast.Call, depth: int) -> Term:
         return source.folded(node, name, arguments)
     if name != "round":
         return source.term(node, name, *arguments)
-    decimals = 0
+    decimals: Any = 0
     if len(arguments) == 2:
-        decimals = arguments[1].value if arguments[1].op == "constant" else math.nan
+        decimals = arguments[1].value if arguments[1].op == "constant" else None
         if not is_whole(decimals) or abs(decimals) > _MOST_DECIMALS:
             raise source.error(node.args[1], f"The decimals must be a whole number, up to {_MOST_DECIMALS}.")
     return source.term(node, "round", arguments[0], value=decimals)

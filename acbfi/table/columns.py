@@ -290,7 +290,7 @@ def check_no_stray_text(name: Name, cells: pd.Series) -> None:
     "Refuse a column of numbers that holds a few words."
     if cells.dtype.kind not in "OU" or isinstance(cells.dtype, pd.CategoricalDtype):
         return
-    counts, words, numbers = cells.value_counts(sort=False), [], []
+    counts, words, numbers = cells.value_counts(sort=False), list[Any](), list[Any]()
     for label in counts.index:
         (words if _number(label) is None else numbers).append(label)
         if len(words) > _MOST_WORDS:

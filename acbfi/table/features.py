@@ -484,8 +484,8 @@ def _with_lever(schema: Schema, feature: Feature, name: Name, lever: Lever) -> F
     for setting in sorted(DESCRIPTIVE):
         if getattr(lever, setting) not in (None, old.get(setting)):
             raise ValueError(f"The {setting} of {name!r} can only be set in the Domain.")
-    kept = old if lever.given else {setting: old.get(setting) for setting in DESCRIPTIVE}
-    grid = {"step": None, "values": None} if lever.step or lever.values else {}
+    kept: dict[str, Any] = old if lever.given else {setting: old.get(setting) for setting in DESCRIPTIVE}
+    grid: dict[str, Any] = {"step": None, "values": None} if lever.step or lever.values else {}
     return replace(feature, lever=Lever(**(kept | grid | lever.given)))
 
 
