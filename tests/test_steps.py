@@ -27,7 +27,7 @@ from acbfi.models.preprocessing import preprocessing_of
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 rng = np.random.default_rng(0)
-N, CONTINUOUS = 300, np.empty(0)
+N, PENALTY, CONTINUOUS = 300, 0.25, np.empty(0)
 DATA = pd.DataFrame(
     {
         "pay": rng.uniform(1, 40, N).round(1),
@@ -121,11 +121,13 @@ IN_PART = {
 
 def explained(steps, final, X=DATA, **levers):
     """An explainer whose goal is a high score, with the steps fitted to two classes."""
-    prepare = make_pipeline(*map(clone, steps), "passthrough").fit(X, GOOD)
-    model = make_pipeline(prepare, clone(final).fit(prepare.transform(X), SCORE))
+    steps, columns = [clone(step) for step in steps], X
+    for step in steps:
+        columns = step.fit(columns, GOOD).transform(columns)
+    model = make_pipeline(*steps, clone(final).fit(columns, SCORE))
     levers = {"pay": Lever(step=1), "hours": Lever(step=1)} | levers
     desired = (float(np.quantile(model.predict(X), 0.7)) - 1e-4, None)
-    return Explainer(model, X, Domain(immutable=[], levers=levers), desired=desired)
+    return Explainer(model, X, Domain(immutable=[], levers=levers), desired=desired, lever_penalty=PENALTY)
 
 
 def copy_in(explainer):
@@ -177,8 +179,7 @@ def test_the_copy_is_the_model_wherever_it_claims_to_be(name, final):
 def test_plans_cost_what_brute_force_finds(name, final):
     levers = {"pay": Lever(low=-5, high=60, step=1), "hours": Lever(low=-5, high=40, step=1)}
     explainer = explained((EVERYWHERE | IN_PART)[name], FINALS[final], **levers)
-    scale, penalty = explainer.features.scale, explainer.lever_penalty
-    goal = explainer._problem.goal.interval[0]
+    scale, goal = explainer.features.scale, explainer._problem.goal.interval[0]
     for _, row in DATA[explainer.model.predict(DATA) < goal].head(3).iterrows():
         values = [[row.pay, *range(-5, 61)], range(-5, 41), DATA.job.unique()]
         every = pd.DataFrame(itertools.product(*values), columns=DATA.columns).astype(DATA.dtypes)
@@ -186,8 +187,8 @@ def test_plans_cost_what_brute_force_finds(name, final):
         cost = ((every[NUMBERS] - row[NUMBERS]).abs() / scale[NUMBERS]).sum(axis=1) + (every.job != row.job)
         plan = explainer.prescribe(row)
         assert plan.status == "optimal"
-        least = (cost + penalty * moves)[explainer.model.predict(every) >= goal].min()
-        assert plan.cost + penalty * len(plan.actions) == pytest.approx(least)
+        least = (cost + PENALTY * moves)[explainer.model.predict(every) >= goal].min()
+        assert plan.cost + PENALTY * len(plan.actions) == pytest.approx(least)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +259,9 @@ def test_column_inputs_are_what_the_estimator_gets(name):
     X = np.vstack([problem.sample, wide_rows(explainer, copy_in(explainer))])
     known = coverage.knows(problem.schema, X)
     assert known[: len(problem.sample)].all() and (known.all() or name in ("woe", "capped", "logs"))
-    real = explainer.model[0].transform(problem.schema.frame(X[known]))
+    real = problem.schema.frame(X[known])
+    for _, step in explainer.model.steps[:-1]:
+        real = step.transform(real)
     np.testing.assert_allclose(inputs(X[known]), np.asarray(real, dtype=float), rtol=1e-9, atol=1e-9)
 
 

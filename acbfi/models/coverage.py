@@ -43,7 +43,7 @@ def _follows_within(mapping: ColumnMapping, feature: Feature, levels: Floats, un
     if not len(mapping.lows):
         return False
     (firsts, lasts), (low, high) = mapping.runs(feature.column), _follower_range(feature, unbounded)
-    codes = (firsts == lasts) & np.isin(firsts, getattr(feature, "codes", ()))
+    codes = (firsts == lasts) & np.isin(firsts, feature.codes)
     return bool((codes | (firsts <= low) & (lasts >= high)).all() and not codes.all())
 
 

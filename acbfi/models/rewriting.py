@@ -71,11 +71,11 @@ def _goes_left(parsed: ParsedModel, at: Ints, z: Floats) -> Flags:
         if place in parsed.sets:
             codes, codes_go_left = parsed.sets[place]
             left[i] = np.isin(np.trunc(z), codes) == codes_go_left
-    return np.where(np.isnan(z), (nodes["gap"] == nodes["left"])[:, None], left)
+    return np.asarray(np.where(np.isnan(z), (nodes["gap"] == nodes["left"])[:, None], left))
 
 
 def _child(parsed: ParsedModel, at: Ints, left: Flags) -> Ints:
-    return np.where(left, parsed.nodes["left"][at], parsed.nodes["right"][at])
+    return np.asarray(np.where(left, parsed.nodes["left"][at], parsed.nodes["right"][at]))
 
 
 def _move(
@@ -100,7 +100,7 @@ def _move(
         children = {side: _child(parsed, same, np.array(side)) for side in (True, False)}
         targets = [children[side] for side in left[rows[0], np.append(places, -1)].tolist()]
         feature = int(new["feature"][same[0]])
-        redirect[same] = builder.switch(feature, cuts[np.ix_(rows, places)].T, targets, new["gap"][same])
+        redirect[same] = builder.switch(feature, cuts[rows].T[places], targets, new["gap"][same])
 
 
 def _redirected(nodes: Any, roots: Ints, redirect: Ints) -> tuple[Any, Ints]:
@@ -163,7 +163,7 @@ def usable_pieces(parsed: ParsedModel, feature: Feature, mapping: ColumnMapping)
 
 def _extent(feature: Feature) -> float:
     "The largest size that the feature's values are expected to have."
-    sizes = np.abs(np.concatenate([feature.profile.quantiles, feature.bounds, getattr(feature, "codes", ())]))
+    sizes = np.abs(np.concatenate([feature.profile.quantiles, feature.bounds, feature.codes]))
     return float(sizes[np.isfinite(sizes)].max())
 
 

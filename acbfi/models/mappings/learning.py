@@ -153,7 +153,7 @@ def _reachable(feature: Feature, cells: Floats, stops: list[Stop]) -> Floats:
         return np.unique(np.concatenate(values))
     ends = np.append(feature.profile.quantiles[[0, -1]], feature.bounds)
     ends = ends[np.isfinite(ends)]
-    values += [ends, np.array(getattr(feature, "codes", ()), dtype=np.float64)]
+    values += [ends, np.array(feature.codes, dtype=np.float64)]
     values += [stop.action.edges for stop in stops if stop.action.encodes and stop.before == Shape.SAME]
     if np.ptp(ends) <= _MOST_LISTED and np.array_equal(seen, np.rint(seen)):
         values.append(np.arange(np.ceil(ends.min()), np.floor(ends.max()) + 1))
@@ -173,7 +173,7 @@ def _gaps(prober: Prober, features: Features, trails: dict[int, list[Trail]]) ->
     "The outputs for a missing value, of the features that may have one."
     refused = {j for j in trails if any(trail.gaps == Gaps.REFUSED for trail in trails[j])}
     worth_trying = [j for j in trails if j not in refused or np.isnan(prober.sample[:, j]).any()]
-    gaps = {}
+    gaps: dict[int, Floats] = {}
     for numeric in (True, False):  # apart, as a missing label can change the dtype of a whole frame
         group = [j for j in worth_trying if isinstance(features.each[j].column, Numbers) == numeric]
         tried = prober.accepted({j: np.array([np.nan]) for j in group})
@@ -224,7 +224,7 @@ def mappings_of(
     if len(every) != len(fixed):
         raise NotCovered("the Pipeline's columns couldn't be traced")
     owners = np.array([-1 if trail.feature is None else trail.feature for trail in every])
-    outputs = {j: np.flatnonzero(owners == j) for j in range(len(features.each))}
+    outputs: dict[int, Ints] = {j: np.flatnonzero(owners == j) for j in range(len(features.each))}
     trails = {j: [every[i] for i in outputs[j]] for j in outputs}
     prober, mappings = prober_of(preprocessing, features, sample, outputs), {}
     for j, feature in enumerate(features.each):

@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..nesting import library_of
 from .actions import Action, Gaps, Route, Shape, not_known
 from .category_encoders import category_encoders_actions
 from .feature_engine import feature_engine_actions
@@ -28,25 +29,23 @@ _READERS: dict[str, Callable[[Any, Route, int], list[Action]]] = {
 }
 
 
-def _package(step: Any) -> str:
-    return type(step).__module__.partition(".")[0]
-
-
 def _actions(step: Any, route: Route, width: int) -> list[Action]:
     if "transform" in getattr(step, "__dict__", ()):
         raise not_known(step, "has had its transform replaced")
-    if _package(step) in _READERS:
-        return _READERS[_package(step)](step, route, width)
-    if _package(step) != "acbfi":
-        raise not_known(step)
+    if library_of(step) in _READERS:
+        return _READERS[library_of(step)](step, route, width)
     if hasattr(step, "kept_columns"):
         return [Action(int(i)) for i in (range(width) if step.kept_columns is None else step.kept_columns)]
-    return _actions(step.acts_like, route, width) if hasattr(step, "acts_like") else list(step.actions)
+    if hasattr(step, "acts_like"):
+        return _actions(step.acts_like, route, width)
+    if hasattr(step, "column_actions"):
+        return list(step.column_actions)
+    raise not_known(step)
 
 
 def _parts(step: Any) -> list[tuple[Any, ...]] | None:
     "The entries of a Pipeline, a ColumnTransformer or a FeatureUnion; `None` for any other step."
-    if _package(step) not in ("sklearn", "imblearn") or "transform" in vars(step):
+    if library_of(step) not in ("sklearn", "imblearn") or "transform" in vars(step):
         return None
     match type(step).__name__:
         case "Pipeline":
