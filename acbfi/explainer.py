@@ -8,12 +8,11 @@ __all__ = ['Explainer']
 # %% ../nbs/08_explainer.ipynb #099a9157
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from ._util.checks import check_count
 from ._util.names import Name, as_tuple
 from ._util.text import brief, counted, html
 from .diagnosis.person import REFERENCES, Diagnosis, diagnose
@@ -26,6 +25,7 @@ from .plans.plan import Plan
 from .plans.stored import recheck
 from .problem import Problem, build_problem
 from .search.acceptance import screened, try_actions
+from .search.alternatives import alternatives_for
 from .search.batches import solve_all
 from .search.results import LabelledResults, ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
@@ -48,13 +48,14 @@ class Explainer:
         lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
         random_state: int = 0,  # Picks the reference rows
         challengers: Sequence[Any] = (),  # More models that a plan must satisfy too
+        policy: Mapping[str, str] | None = None,  # Named conditions that a row must meet, beside the model
     ) -> None:
         if domain is not None and not isinstance(domain, Domain):
             raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
         if not isinstance(challengers, list | tuple):
             raise TypeError("challengers must be a list of fitted models.")
         self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
-        self._problem, self.scm = build_problem(
+        self._latest, self.scm = build_problem(
             [model, *challengers],
             background,
             self.domain,
@@ -62,7 +63,14 @@ class Explainer:
             max_levers,
             lever_penalty,
             random_state,
+            policy,
         )
+
+    @property
+    def _problem(self) -> Problem:
+        "The problem, with each model as it is now."
+        self._latest = self._latest.current()
+        return self._latest
 
     @property
     def features(self) -> pd.DataFrame:
@@ -72,7 +80,7 @@ class Explainer:
     def diagnose(
         self,
         row: Any,
-        reference: int | pd.DataFrame = REFERENCES,  # How many background rows to compare with, or the rows
+        reference: int | pd.DataFrame = REFERENCES,  # How many background rows to try pairs with, or the rows
     ) -> Diagnosis:
         "Why the model scores `row` as it does: each feature's causal effect, alone and in pairs."
         return diagnose(self._problem, read_row(self._problem.schema, row), reference)
@@ -128,23 +136,12 @@ class Explainer:
         levers: Mapping[Name, Lever] | None = None,
     ) -> Plans:
         "The cheapest plans with different levers, no set containing another. The first is `prescribe`'s."
-        if not isinstance(n, Integral) or n < 1:
-            raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
+        check_count("n", n)
         rows = read_row(self._problem.schema, row)
         self.domain.check_roles_stated()
         problem, settings = self._problem_for_call(rows, None, exclude, levers)
-        plans = [_raising(solve(problem, rows.X))]
-        while len(plans) < n and plans[-1].acted.any():
-            banned = tuple(frozenset(np.flatnonzero(plan.acted[0]).tolist()) for plan in plans)
-            plan = solve(replace(problem, banned=banned), rows.X, explain=False)
-            if not plan.success[0]:
-                break
-            if plan.status[0] == Status.optimal:  # among the plans that are left, not among all
-                plan.status[0], plan.note[0] = (
-                    Status.found,
-                    "It is the cheapest alternative to the plans before it.",
-                )
-            plans.append(plan)
+        plans = alternatives_for(problem, rows.X[0], n)
+        _raising(plans[0])
         return Plans(
             LabelledResults(concatenated(plans), rows.schema, rows.index.repeat(len(plans)), settings),
             problem,
@@ -185,11 +182,13 @@ class Explainer:
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]
         name = type(final).__name__ if hasattr(final, "predict") else "a function"
-        others = f" and {counted(len(self.challengers), 'challenger')}" * bool(self.challengers)
+        others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
         sizes = counted(len(problem.features.levers), "lever"), counted(len(self.domain.edges), "edge")
         search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
         if problem.why_not_exact:
-            search = f"general, which gives no proofs, because {problem.why_not_exact}"
+            search = (
+                f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
+            )
         return [
             f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
             f"Goal: {problem.goal}, in at most {counted(problem.max_levers, 'action')}.",

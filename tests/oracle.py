@@ -1,10 +1,19 @@
 """Brute force over every allowed plan, written from the documented rules and not from the package's code."""
 
 import itertools
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+
+
+def evaluate(text, new, old):
+    """An expression by pandas, with NaN where a number has no value."""
+    before = old.add_prefix("before_")
+    with np.errstate(all="ignore"):
+        result = new.join(before).eval(re.sub(r"before\((\w+)\)", r"before_\1", text), engine="python")
+    return result if result.dtype == bool else result.where(np.isfinite(result))
 
 
 @dataclass
@@ -12,7 +21,7 @@ class World:
     """A small problem whose rules are spelt out in full."""
 
     X: pd.DataFrame
-    parents: dict  # Each numeric child's parents, with children in causal order
+    parents: dict  # Each child's parents, with children in causal order
     allowed: dict  # Each lever's values
     direction: dict
     max_change: dict
@@ -20,15 +29,23 @@ class World:
     weight: dict
     ranks: dict  # Each ordered category's labels
     immutable: list
+    mechanisms: dict = field(default_factory=dict)  # Other than a line: (old rows, new rows) -> the child
+    formulas: dict = field(default_factory=dict)
+    rules: list = field(default_factory=list)  # Each is (text, the numbers in it that must have a value)
+    policy: list = field(default_factory=list)
+    min_change: dict = field(default_factory=dict)
 
     def scale(self, name):
         values = self.X[name].dropna()
         return (values - values.median()).abs().median() or values.std() or 1
 
     def price(self, name, old, new):
+        if name in self.formulas:
+            return 0
         if name in self.ranks and len(self.ranks[name]) > 2:
             rank = {label: i for i, label in enumerate(self.ranks[name])}
-            return self.weight[name] * (new.map(rank) - old.map(rank)).abs().astype(float).fillna(0)
+            distance = new.astype(object).map(rank) - old.astype(object).map(rank)
+            return self.weight[name] * distance.abs().astype(float).fillna(0)
         if self.X[name].nunique() == 2 or not pd.api.types.is_numeric_dtype(self.X[name]):
             return self.weight[name] * ((old != new) & old.notna())
         return self.weight[name] * (new - old).abs().fillna(0) / self.scale(name)
@@ -42,6 +59,8 @@ class World:
             values = [value for value in values if sign * (place(value) - place(now)) > 0]
         if name in self.max_change:
             values = [v for v in values if abs(place(v) - place(now)) <= self.max_change[name] + 1e-9]
+        if name in self.min_change:
+            values = [v for v in values if abs(place(v) - place(now)) >= self.min_change[name] - 1e-9]
         return values
 
     def effect(self, child, old, new):
@@ -54,6 +73,30 @@ class World:
         old, new = (rows.reindex(columns=design.columns, fill_value=0.0) for rows in (old, new))
         return (new - old).fillna(0) @ slopes
 
+    def follow(self, name, old, new):
+        """Where the graph takes a child, and whether it has a value there."""
+        now, parents = old[name], self.parents[name]
+        moved = ((old[parents] != new[parents]) & old[parents].notna()).any(axis=1) & now.notna()
+        if name in self.formulas:
+            before, after = (evaluate(self.formulas[name], rows, old) for rows in (old, new))
+            return (after + (now - before).fillna(0)).where(
+                moved & (after != before), now
+            ), after.notna() | ~moved
+        natural = (
+            self.mechanisms[name](old, new) if name in self.mechanisms else now + self.effect(name, old, new)
+        )
+        if name in self.bounds:
+            low, high = self.bounds[name]
+            natural = natural.round() if self.X[name].dtype.kind == "i" else natural
+            natural = natural.clip(np.minimum(low, now), np.maximum(high, now))
+        return natural.where(moved, now), True
+
+    def holds(self, condition, old, new):
+        text, numbers = condition
+        defined = [evaluate(number, new, old).notna() for number in numbers]
+        read = old[[name for name in self.X if re.search(rf"\b{name}\b", text)]]
+        return np.all([evaluate(text, new, old), read.notna().all(axis=1), *defined], axis=0)
+
     def play(self, row, plans):
         """The rows that `plans` (dicts of actions) lead to, and their costs."""
         old = row.loc[row.index.repeat(len(plans))].reset_index(drop=True)
@@ -61,24 +104,35 @@ class World:
         for name in [*(name for name in self.X if name not in self.parents), *self.parents]:
             now = natural = old[name]
             if name in self.parents and name not in self.immutable:
-                natural, (low, high) = now + self.effect(name, old, new), self.bounds[name]
-                natural = natural.round() if self.X[name].dtype.kind == "i" else natural
-                natural = natural.clip(np.minimum(low, now), np.maximum(high, now))
+                natural, defined = self.follow(name, old, new)
+                natural, cost = natural.fillna(now), np.where(defined, cost, np.inf)
             final = pd.Series([plan.get(name, value) for plan, value in zip(plans, natural, strict=True)])
             cost += self.price(name, now, natural) + self.price(name, natural, final)
             if name in self.parents and name in self.direction:
                 cost = np.where(self.direction[name] * (final - natural) < 0, np.inf, cost)
             new[name] = final.astype(self.X[name].dtype)
+        for rule in self.rules:
+            cost = np.where(self.holds(rule, old, old) & ~self.holds(rule, old, new), np.inf, cost)
         return new, np.asarray(cost)
 
-    def best(self, row, meets, max_levers, penalty):
-        """The least cost plus penalty of any plan that `meets` accepts; infinite if there is none."""
+    def passes_policy(self, row, new):
+        old = row.loc[row.index.repeat(len(new))].set_axis(new.index)
+        return np.all(
+            [np.ones(len(new), bool), *(self.holds(each, old, new) for each in self.policy)], axis=0
+        )
+
+    def plans(self, row, max_levers):
         options = {name: self.options(name, row[name].iloc[0]) for name in self.allowed}
-        plans = [
+        return [
             dict(zip(names, values, strict=True))
             for size in range(max_levers + 1)
             for names in itertools.combinations(options, size)
             for values in itertools.product(*(options[name] for name in names))
         ]
+
+    def best(self, row, meets, max_levers, penalty):
+        """The least cost plus penalty of any plan that `meets` accepts; infinite if there is none."""
+        plans = self.plans(row, max_levers)
         rows, cost = self.play(row, plans)
-        return np.min(cost + penalty * np.array(list(map(len, plans))), where=meets(rows), initial=np.inf)
+        accepted = meets(rows) & self.passes_policy(row, rows)
+        return np.min(cost + penalty * np.array(list(map(len, plans))), where=accepted, initial=np.inf)

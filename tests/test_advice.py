@@ -270,7 +270,7 @@ def test_reasons_are_the_largest_main_effects(case):
     expected = sorted(
         (name for name in gains if sign * gains[name] > 1e-6), key=lambda name: -sign * gains[name]
     )
-    *reasons, interaction = diagnosis.reasons(top=3)
+    reasons, interaction = diagnosis.reasons(top=3)[: len(expected)], diagnosis.reasons(top=99)[-1]
     assert [reason.split()[0] for reason in reasons] == expected[:3]
     for name, reason in zip(expected, reasons, strict=False):
         assert reason.startswith(f"{name} is {row[name].iloc[0]},")

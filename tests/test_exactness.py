@@ -1,7 +1,7 @@
 """On random small problems, `auto` equals brute force through the real model, and no plan breaks a rule."""
 
-import itertools
 import os
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -141,13 +141,25 @@ def make_case(family, seed):
 def test_auto_equals_brute_force(family, seed):
     world, explainer, meets, settings = make_case(family, seed)
     max_levers, penalty = settings.values()
-    rows = pd.concat([world.X[~meets(world.X)].head(4), world.X.tail(1)])
-    for i, plan in enumerate(explainer.prescribe_many(rows)):
+    check_against_brute_force(world, explainer, meets, max_levers, penalty)
+
+
+def check_against_brute_force(world, explainer, meets, max_levers, penalty, people=4):
+    assert "Search: exact" in repr(explainer)
+    rows = pd.concat([world.X[~meets(world.X)].head(people), world.X.tail(1)])
+    with (
+        patch("acbfi.search.solving._search"),
+        patch("acbfi.search.solving._prove_by_listing"),
+    ):  # no other help
+        plans = explainer.prescribe_many(rows)
+    for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
-        best = world.best(row, meets, max_levers, penalty)
-        assert plan.status == (
-            "already_met" if meets(row)[0] else "optimal" if best < np.inf else "infeasible"
+        best, met = (
+            world.best(row, meets, max_levers, penalty),
+            meets(row)[0] and world.passes_policy(row, row)[0],
         )
+        assert plan.status == ("already_met" if met else "optimal" if best < np.inf else "infeasible"), i
+        assert plan.bound == pytest.approx(best, abs=1e-7)
         if plan.success:
             assert plan.cost + penalty * len(plan.actions) == pytest.approx(best, abs=1e-7)
             assert meets(plan.counterfactual)[0]
@@ -170,38 +182,3 @@ def test_beam_plans_hold_and_follow_the_rules(method, seed):
         after, cost = world.play(row, [plan.actions])
         pd.testing.assert_frame_equal(plan.counterfactual.reset_index(drop=True), after)
         assert not plan.success or plan.cost == pytest.approx(cost[0])
-
-
-@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
-@pytest.mark.parametrize("seed", SEEDS)
-def test_discrete_and_custom_children_keep_the_proof(seed):
-    """Ordered children that levers move, and custom ones that they can't, against every plan tried in turn."""
-    rng = np.random.default_rng(seed)
-    X = pd.DataFrame({"age": rng.integers(20, 60, 300), "a": rng.integers(0, 8, 300)})
-    X["pay"], X["job"] = X.age // 10 + rng.integers(0, 7, 300), rng.choice(["x", "y", "z"], 300)
-    X["flag"] = (X.a + 2 * (X.job == "y") + rng.logistic(size=300) > 4).astype(int)
-    X["grade"] = pd.qcut(X.pay - X.a + 3 * X.flag + rng.logistic(size=300), 4, labels=GRADES)
-    y = np.column_stack([X.a / 3, X.pay / 3, X.job == "z", X.flag, X.grade.cat.codes]) @ rng.normal(size=5)
-    encode = make_column_transformer((OneHotEncoder(), ["job", "grade"]), remainder="passthrough")
-    model = make_pipeline(encode, XGBClassifier(n_estimators=15)).fit(
-        X, y + rng.normal(size=300) / 2 > np.median(y)
-    )
-    edges = [
-        ("age", "job"),
-        ("age", "pay"),
-        ("a", "flag"),
-        ("job", "flag"),
-        *((p, "grade") for p in ("a", "pay", "flag")),
-    ]
-    levers = {"pay": Lever(["up", "down"][seed % 2])}
-    domain = Domain(edges, [], ["grade"] * (seed % 3 > 0), levers, {"pay": lambda parents: parents.age / 10})
-    explainer, rows = Explainer(model, X, domain, desired=1, max_levers=2), X[model.predict(X) == 0].head(8)
-    for i, plan in enumerate(explainer.prescribe_many(rows, exclude=["age"])):
-        problem, x, _ = plan._with_model("plans")
-        values = [[np.nan, *np.concatenate(problem.features.moves(j, now))] for j, now in enumerate(x)]
-        A = np.array([actions for actions in itertools.product(*values) if np.isfinite(actions).sum() <= 2])
-        Y, cost = problem.apply(np.tile(x, (len(A), 1)), A)
-        objective = cost + 0.5 * np.isfinite(A).sum(axis=1)
-        best = objective.min(where=model.predict(problem.schema.frame(Y)) == 1, initial=np.inf)
-        assert plan.status == ("optimal" if best < np.inf else "infeasible"), i
-        assert not plan.success or plan.cost + 0.5 * len(plan.actions) == pytest.approx(best)

@@ -13,6 +13,7 @@ import numpy as np
 
 from .arrays import Floats, kernel_ready
 from .kernels import count_upto, inner_kernel, kernel
+from .references import by_reference
 from .terms import Term
 
 # %% ../../nbs/internals/01_util/09_programs.ipynb #7a0a6fb2
@@ -106,6 +107,8 @@ def _power(a: Any, b: Any) -> tuple[float, float]:
         if a.high < 0:
             return np.inf, -np.inf
         base = 0.0
+    if base == a.high and b.low == b.high:
+        return base**b.low, base**b.low
     low, high = _span(base**b.low, base**b.high, a.high**b.low, a.high**b.high)
     return (min(low, 0.0), high) if base < 0 < a.high else (low, high)
 
@@ -258,9 +261,10 @@ def run(programs: Programs, k: int, lows: Floats, highs: Floats) -> tuple[float,
 
 @kernel
 def _run_rows(programs: Programs, lows: Floats, highs: Floats, least: Floats, most: Floats) -> None:
+    shared = by_reference(programs)
     for i in range(len(lows)):
         for k in range(least.shape[1]):
-            least[i, k], most[i, k], _ = run(programs, k, lows[i], highs[i])
+            least[i, k], most[i, k], _ = run(shared, k, lows[i], highs[i])
 
 
 def bounds(programs: Programs, lows: Floats, highs: Floats) -> tuple[Floats, Floats]:

@@ -85,7 +85,7 @@ def evaluate(
     default = _run(explainer, rows, None)
     labelled, reference = default[0]._labelled, default[0].to_frame()
     problem, best = explainer._problem.with_schema(labelled.schema), labelled.results
-    optimum = np.where(best.status == Status.optimal, best.objective(problem.lever_penalty), np.nan)
+    optimum = np.where(best.status == Status.optimal, best.objective(problem), np.nan)
 
     needy = ~np.isin(best.status, (Status.already_met, Status.invalid_row))
     chosen, start = np.zeros(best.acted.shape, bool), perf_counter()

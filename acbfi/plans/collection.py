@@ -57,6 +57,7 @@ class Plans(Sequence[Plan]):
             "evaluations": results.evaluations,
             "diagnosis_evaluations": results.diagnosed,
             "note": results.note,
+            "bound": results.bound,
         }
         return pd.DataFrame(columns, index=self._labelled.index)
 

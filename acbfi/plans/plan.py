@@ -17,9 +17,10 @@ from .._util.arrays import Floats
 from .._util.names import Name
 from .._util.text import brief, counted, html, in_full, joined
 from ..diagnosis.person import Diagnosis, diagnose
-from .ranges import range_of, score_alone
+from .ranges import Ranges, ranges_of, score_alone
 from .records import write_records
 from ..problem import Problem
+from ..search.acceptance import assess
 from ..search.results import LabelledResults, Status
 from ..table.columns import Numbers
 from ..table.schema import Rows
@@ -69,6 +70,11 @@ class Plan:
         return float(self._results.cost[0])
 
     @property
+    def bound(self) -> float:
+        "A proved lower limit on any plan's cost plus penalty: this one's own if it is optimal, and 0 if none is known."
+        return float(self._results.bound[0])
+
+    @property
     def score_before(self) -> float:
         "P(desired), or the numeric output, for the row as it is."
         return float(self._results.score_before[0])
@@ -92,7 +98,7 @@ class Plan:
                 "or explainer.what_if(plan.row, plan.actions), with today's explainer."
             )
         return (
-            self._problem,
+            self._problem.current(),
             self._results.before[0],
             np.where(self._results.acted, self._results.after, np.nan)[0],
         )
@@ -104,11 +110,26 @@ class Plan:
         return diagnose(problem, Rows(x[None], problem.schema, self._labelled.index, {}))
 
     @cached_property
-    def ranges(self) -> dict[Name, Any]:
-        "For each action, the `(low, high)` around it for which the plan still holds; labels, if unordered."
+    def _ranges(self) -> Ranges:
         problem, x, actions = self._with_model("ranges")
-        acted = np.flatnonzero(self._results.acted[0] & self.success)
-        return {problem.schema.names[j]: range_of(problem, x, actions, int(j)) for j in acted}
+        changed = problem is not self._problem  # the model, since this plan was made
+        if (
+            not self.success
+            or not self.actions
+            or changed
+            and not assess(problem, x[None], actions[None]).holds[0]
+        ):
+            return Ranges({}, proved=True)
+        return ranges_of(problem, x, actions)
+
+    @property
+    def ranges(self) -> dict[Name, Any]:
+        "One box in which the plan holds: each action's `(low, high)`, or its labels if it is unordered."
+        schema = self._labelled.schema
+        return {
+            schema.names[j]: type(span)(map(schema.columns[j].value, span))
+            for j, span in self._ranges.spans.items()
+        }
 
     @cached_property
     def score_without_downstream(self) -> float:
@@ -127,8 +148,9 @@ class Plan:
                 target = words.format(*values)
             steps.append(f"{self._verb(name)} {name} {'at' if self._verb(name) == 'hold' else 'to'} {target}")
         sentences = [_sentence(joined(steps))] if steps else []
-        if len(steps) > 1:
-            sentences.append("Each range holds with the other actions as planned.")
+        if not self._ranges.proved:
+            tried = "each step, with a few values of the other actions" if steps[1:] else "each step"
+            sentences.append(f"That was tried at {tried}, but not in between.")
         if self.downstream:
             score = f"{self._labelled.settings.goal.score_name} is {brief(self.score_without_downstream, 3)}"
             sentences.append(f"If the downstream effects fail to happen, {score}.")
@@ -160,6 +182,8 @@ class Plan:
             "not_found": [now, f"no plan was found that meets the goal ({aim}), though one may exist"],
             "invalid_row": [],
         }[status]
+        if status == "found" and self.bound > 0:
+            sentences.append(f"no allowed plan costs less than {brief(self.bound, 3)}{penalty}")
         if status == "not_found" and settings.method == "what_if":
             sentences = [moves, f"that falls short of the goal ({aim})"]
         return " ".join(filter(None, [*map(_sentence, sentences), self._results.note[0]]))

@@ -11,10 +11,9 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Floats
-from .._util.text import brief, joined
+from .._util.arrays import Floats, chunks, rows_in_budget
 from ..problem import Problem
-from ..search.acceptance import blocked, chunks, judge_each
+from ..search.acceptance import assess
 from ..search.results import LabelledResults, Status
 from ..table.columns import Numbers
 from ..table.schema import read_rows
@@ -58,30 +57,21 @@ def _read(problem: Problem, labelled: LabelledResults) -> tuple[Problem, Floats,
     return problem, before.X, A, faults
 
 
-def _shortfall(problem: Problem, scores: Floats, failed: list[int]) -> str:
-    "Why the models at the places `failed` say no."
-    if failed[0] == 0:
-        return f"The model misses the goal ({problem.goal}), with a score of {brief(float(scores[0]), 3)}."
-    return (
-        f"The model accepts it, but not challenger{'s' * (len(failed) > 1)} {joined(list(map(str, failed)))}."
-    )
-
-
 def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Floats, list[str]]:
     "Today's score and cost of each plan, and why it doesn't hold."
     problem, X, A, faults = _read(problem, labelled)
     (score, cost), reasons = np.full((2, len(X)), np.nan), [faults.get(i, "") for i in range(len(X))]
     who = np.delete(np.arange(len(X)), list(faults))
-    Y, costs = problem.propagator.apply(X[who], A[who], problem.schema)
-    verdicts, refused = judge_each(problem, Y)
-    scores, met = np.array([v.score for v in verdicts]).T, np.array([v.met for v in verdicts]).T
-    possible = np.isfinite(costs.sum(axis=1))
-    score[who[possible]], cost[who[possible]] = scores[possible, 0], costs[possible].sum(axis=1)
+    assessed, counts = assess(problem, X[who], A[who]), (~np.isnan(A[who])).sum(axis=1)
+    allowed = np.isfinite(assessed.cost)
+    score[who[allowed]], cost[who[allowed]] = assessed.score[allowed], assessed.cost[allowed]
     empty = ~labelled.results.success & ~labelled.results.acted.any(axis=1)
-    for k in np.flatnonzero(~met.all(axis=1) | ~possible).tolist():
-        why = refused.get(k) if possible[k] else blocked(problem, costs[k], A[who[k]])
-        why = why or _shortfall(problem, scores[k], np.flatnonzero(~met[k]).tolist())
-        reasons[who[k]] = f"There was no plan. {why}" if empty[who[k]] else why
+    for k in np.flatnonzero(counts > problem.max_levers):
+        reasons[who[k]] = f"It has {counts[k]} actions, but max_levers is {problem.max_levers}."
+    for k in np.flatnonzero(~assessed.holds).tolist():
+        reasons[who[k]] = (
+            f"There was no plan. {assessed.why_not(k)}" if empty[who[k]] else assessed.why_not(k)
+        )
     return score, cost, reasons
 
 
@@ -89,7 +79,7 @@ def recheck(problem: Problem, labelled: LabelledResults) -> pd.DataFrame:
     "One row per stored plan, under the people's index."
     problem, results = _with_own_limits(problem, labelled), labelled.results
     (score, cost), reason = np.empty((2, len(labelled.index))), np.empty(len(labelled.index), dtype=object)
-    for chunk in chunks(results.before):
+    for chunk in chunks(len(results.before), rows_in_budget(results.before.shape[1])):
         score[chunk], cost[chunk], reason[chunk] = _recheck(problem, labelled.take(chunk))
     columns = {
         "held": results.success,

@@ -21,6 +21,7 @@ from .._util.arrays import Flags, Floats, Ints
 from .._util.names import Name
 from ..domain.lever import Lever
 from ..models.model import Goal
+from ..problem import Problem
 from ..table.columns import Column, Dummies, Numbers
 from ..table.schema import Schema
 
@@ -47,6 +48,7 @@ class ResultArrays(NamedTuple):
     evaluations: Ints  # Rows scored by the search
     diagnosed: Ints  # Rows scored by the diagnosis that guided it
     note: NDArray[np.object_]  # What the message says beyond the rest
+    bound: Floats  # A proved lower limit on cost plus penalty
 
     @property
     def success(self) -> Flags:
@@ -57,9 +59,14 @@ class ResultArrays(NamedTuple):
         "The features that differ afterwards, by action or through the graph."
         return np.asarray(np.abs(self.after - self.before) > 0)
 
-    def objective(self, penalty: float) -> Floats:
-        "Cost, plus `penalty` for each action; infinite where the goal isn't met."
-        return np.where(self.success, self.cost + penalty * self.acted.sum(axis=1), np.inf)
+    @property
+    def undecided(self) -> Flags:
+        "The people for whom nothing has been proved."
+        return np.isin(self.status, (Status.found, Status.not_found))
+
+    def objective(self, problem: Problem) -> Floats:
+        "Cost plus penalty; infinite where the goal isn't met."
+        return np.where(self.success, problem.objective(self.cost, self.acted), np.inf)
 
     def take(self, which: Any) -> "ResultArrays":
         return ResultArrays._make(column[which] for column in self)
@@ -73,11 +80,18 @@ class ResultArrays(NamedTuple):
 def blank_results(X: Floats) -> ResultArrays:
     "Results for the rows `X` before any search."
     n = len(X)
-    cost, before, after = np.full((3, n), np.nan)
-    status, counts = np.full(n, Status.not_found, np.int8), np.zeros((2, n), np.int64)
-    notes = np.full(n, "", dtype=object)
     return ResultArrays(
-        X.copy(), X.copy(), np.zeros(X.shape, bool), status, cost, before, after, counts[0], counts[1], notes
+        before=X.copy(),
+        after=X.copy(),
+        acted=np.zeros(X.shape, bool),
+        status=np.full(n, Status.not_found, np.int8),
+        cost=np.full(n, np.nan),
+        score_before=np.full(n, np.nan),
+        score_after=np.full(n, np.nan),
+        evaluations=np.zeros(n, np.int64),
+        diagnosed=np.zeros(n, np.int64),
+        note=np.full(n, "", dtype=object),
+        bound=np.zeros(n),
     )
 
 

@@ -52,9 +52,8 @@ class Tried(NamedTuple):
     def take(self, which: Ints | Flags | slice) -> "Tried":
         return Tried(*(column[which] for column in self))  # type: ignore[arg-type]
 
-    def objective(self, penalty: float) -> Floats:
-        "Cost, plus `penalty` for each action."
-        return np.asarray(self.cost + penalty * (~np.isnan(self.actions)).sum(axis=1))
+    def objective(self, problem: Problem) -> Floats:
+        return problem.objective(self.cost, ~np.isnan(self.actions))
 
 
 Rounds: TypeAlias = Generator[Floats, Tried, None]
@@ -82,11 +81,16 @@ class Person:
         return Tried(*map(np.concatenate, zip(empty, *self.log, strict=True)))
 
 
+_PROPOSED = 3  # For each person, in case the final verdict goes against the best
+
+
 def _answer(problem: Problem, X: Floats, A: Floats) -> Tried:
     Y, cost = problem.apply(X, A)
     tried = Tried(A, cost, np.full(len(A), np.nan), np.zeros(len(A), bool), np.full(len(A), 1e-300))
     allowed = np.isfinite(cost)
-    tried.score[allowed], tried.met[allowed], tried.progress[allowed] = problem.judge(Y[allowed], final=False)
+    tried.score[allowed], tried.met[allowed], tried.progress[allowed] = problem.judge(
+        Y[allowed], problem.careful, X[allowed]
+    )
     return tried
 
 
@@ -94,7 +98,7 @@ def in_rounds(
     problem: Problem,
     X: Floats,
     search: Callable[[Person], Rounds],
-    penalty: float = 0.0,  # Per action, when choosing among the candidates that met the goal
+    with_penalty: bool = False,  # Count the lever penalty when choosing among the candidates that met the goal
     diagnosed: Ints | None = None,
 ) -> Proposal:
     "Run `search` for each row of `X`, and propose each person's best few candidates."
@@ -119,13 +123,14 @@ def in_rounds(
         tried = person.history()
         reached[person.place] = tried.score[tried.progress.argmax()] if len(tried.score) else np.nan
         tried = tried.take(tried.met)
-        chosen.append(tried.actions[np.argsort(tried.objective(penalty), kind="stable")[:3]])
+        order = np.argsort(tried.objective(problem) if with_penalty else tried.cost, kind="stable")
+        chosen.append(tried.actions[order[:_PROPOSED]])
     who = np.repeat(np.arange(len(X)), [len(A) for A in chosen])
     evaluations = np.array([person.evaluations for person in people], dtype=np.int64)
     return Proposal(
         who,
         np.vstack([X[:0], *chosen]),
         evaluations,
-        0 * evaluations if diagnosed is None else diagnosed,
+        np.zeros_like(evaluations) if diagnosed is None else diagnosed,
         reached,
     )

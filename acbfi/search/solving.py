@@ -6,23 +6,24 @@
 __all__ = ['METHODS', 'search_of', 'solve']
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #2663a516
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints
-from .._util.names import listing, unknown
-from .._util.text import brief
+from .._util.arrays import Floats, Ints, chunks, rows_in_budget
+from .._util.names import unknown
 from ..diagnosis.effects import batch_size
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem
-from .acceptance import verify
+from .acceptance import accept_first
 from .baselines import UNTARGETED, ShapTargeted, Wachter
 from .beam import Beam
-from .exact.proof import exact
+from .exact.proof import NEAR_TIES, exact_search
 from .general.refining import General
-from .hints import hints
+from .hints import hints, people_per_climb
+from .listing import MOST_PLANS, plans_under
+from .obstacles import best_score_note, conditions_in_the_way, unmovable_notes
 from .results import ResultArrays, Status, blank_results
 from .rounds import Search
 
@@ -45,84 +46,117 @@ def search_of(method: str | Search) -> Search | None:
     return METHODS[method]
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #6358f204
-def _batches(people: Ints, size: int) -> Iterator[Ints]:
-    return (people[start : start + size] for start in range(0, len(people), max(size, 1)))
+_PEOPLE_PER_ROUND = 64  # Enough to share the overhead of a call to the model
 
 
 def _improve(problem: Problem, results: ResultArrays, people: Ints, new: ResultArrays) -> None:
     "Take the `new` plans for `people` where they are better, and count their evaluations either way."
     old = results.take(people)
-    better = new.objective(problem.lever_penalty) < old.objective(problem.lever_penalty)
+    better = new.objective(problem) < old.objective(problem)
     results.put(people[better], new.take(better))
     results.evaluations[people] = old.evaluations + new.evaluations
-    results.diagnosed[people] = old.diagnosed + new.diagnosed
+    results.diagnosed[people], results.bound[people] = old.diagnosed + new.diagnosed, old.bound
 
 
 def _search(problem: Problem, results: ResultArrays, people: Ints, search: Search, reached: Floats) -> None:
-    for batch in _batches(people, min(batch_size(problem, REFERENCES), 64)):
-        X = results.before[batch]
-        proposal = search(problem, X)
-        new, _ = verify(problem, X, proposal.who, proposal.actions)
-        new.evaluations[:], new.diagnosed[:], reached[batch] = (
-            proposal.evaluations,
-            proposal.diagnosed,
-            proposal.reached,
-        )
+    for chunk in chunks(len(people), min(batch_size(problem, REFERENCES), _PEOPLE_PER_ROUND)):
+        batch = people[chunk]
+        proposal = search(problem, results.before[batch])
+        new, _ = accept_first(problem, results.before[batch], proposal.who, proposal.actions)
+        new.evaluations[:], new.diagnosed[:] = proposal.evaluations, proposal.diagnosed
+        reached[batch] = proposal.reached
         _improve(problem, results, batch, new)
         overruled = np.intersect1d(proposal.who, np.flatnonzero(~new.success))
         if len(overruled) and not problem.careful:
             _search(replace(problem, careful=True), results, batch[overruled], search, reached)
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #12166b2d
-def _prove(problem: Problem, results: ResultArrays, people: Ints, room: int = 1) -> None:
-    for batch in _batches(people, 2**22 // (16 * room * results.before.shape[1]) + 1):
-        X = results.before[batch]
-        proposal, proof = exact(problem, X, room)
-        new, trusted = verify(problem, X, proposal.who, proposal.actions, audit=True)
-        new.evaluations[:] += proposal.evaluations + results.evaluations[batch]
+_ROOMS = (1, 16, 256)  # Multiples of the usual workspace, tried in turn
+
+
+def _prove(problem: Problem, results: ResultArrays, people: Ints, rooms: tuple[int, ...] = _ROOMS) -> None:
+    cells = 2 * NEAR_TIES * rooms[0] * results.before.shape[1]
+    for batch in (people[chunk] for chunk in chunks(len(people), rows_in_budget(cells))):
+        X, old = results.before[batch], results.take(batch)
+        proposal, proof = exact_search(problem, X, rooms[0])
+        new, trusted = accept_first(problem, X, proposal.who, proposal.actions, check_copies=True)
+        new.evaluations[:] += proposal.evaluations + old.evaluations
+        new.bound[:] = np.where(
+            trusted, np.maximum(np.minimum(proof.bound, new.objective(problem)), old.bound), 0
+        )
         new.status[(new.status == Status.found) & proof.cheapest & trusted] = Status.optimal
         new.status[(new.status == Status.not_found) & proof.complete & trusted] = Status.infeasible
         # A retry that runs out of work mustn't lose the plan that an earlier try found.
-        kept = new.objective(problem.lever_penalty) <= results.take(batch).objective(problem.lever_penalty)
+        kept = new.objective(problem) <= old.objective(problem)
         results.put(batch[kept], new.take(kept))
-        if room < 256:
-            _prove(problem, results, batch[_is_open(new) & proof.cramped & trusted], 16 * room)
+        if rooms[1:]:
+            _prove(problem, results, batch[new.undecided & proof.needs_more_memory & trusted], rooms[1:])
 
-
-def _is_open(results: ResultArrays) -> Flags:
-    return np.asarray((results.status == Status.found) | (results.status == Status.not_found))
+# %% ../../nbs/internals/08_search/08_solving.ipynb #bdfafbc2
+def _prove_by_listing(problem: Problem, results: ResultArrays, people: Ints) -> None:
+    for chunk in chunks(len(people), rows_in_budget(MOST_PLANS * results.before.shape[1])):
+        batch, objectives = people[chunk], results.take(people[chunk]).objective(problem)
+        listed = [
+            plans_under(problem, results.before[i], best) for i, best in zip(batch, objectives, strict=True)
+        ]
+        batch, plans = batch[[A is not None for A in listed]], [A for A in listed if A is not None]
+        if plans:
+            who = np.repeat(np.arange(len(batch)), list(map(len, plans)))
+            _improve(
+                problem,
+                results,
+                batch,
+                accept_first(problem, results.before[batch], who, np.vstack(plans))[0],
+            )
+            results.status[batch] = np.where(results.success[batch], Status.optimal, Status.infeasible)
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #dbcc65c9
-def _explain_failures(problem: Problem, results: ResultArrays, people: Ints, reached: Floats) -> None:
-    cells = results.before.shape[1] * (len(problem.features.levers) + len(problem.excluded) + 1)
-    for batch in _batches(people, 2**19 // cells + 1):
-        X = results.before[batch]
-        best, (score, met, _), advice = hints(problem, X)
+def _add_hints(problem: Problem, results: ResultArrays, people: Ints, reached: Floats) -> None:
+    for chunk in chunks(len(people), people_per_climb(problem)):
+        batch = people[chunk]
+        best, (score, met, _), advice = hints(problem, results.before[batch])
         sign = problem.goal.sign(score)
         reached[batch] = sign * np.fmax(sign * score, sign * reached[batch])
         results.note[batch] = [new or old for new, old in zip(advice, results.note[batch], strict=True)]
-        if met.any():  # the climb found a plan that the search had missed
-            found, _ = verify(problem, X[met], np.arange(met.sum()), best[met])
+        if (met := met & results.undecided[batch]).any():  # the climb found a plan that the search had missed
+            found, _ = accept_first(problem, results.before[batch[met]], np.arange(met.sum()), best[met])
             _improve(problem, results, batch[met], found)
 
 
+def _explain_failures(problem: Problem, results: ResultArrays, reached: Floats, with_hints: bool) -> None:
+    failed = np.flatnonzero(np.isin(results.status, (Status.infeasible, Status.not_found)))
+    if with_hints:
+        _add_hints(problem, results, failed, reached)
+    failed = failed[~results.success[failed]]
+    resolve = partial(solve, explain=False) if with_hints else None
+    for i, obstacle in zip(
+        failed, conditions_in_the_way(problem, results.before[failed], resolve), strict=True
+    ):
+        notes = (
+            obstacle,
+            best_score_note(reached[i]),
+            results.note[i],
+            *unmovable_notes(problem, results.before[i]),
+        )
+        results.note[i] = " ".join(filter(None, notes))
+
+
 def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> ResultArrays:
-    "Verified results for the rows `X`. A `search` of `None` is the default one."
+    "Accepted results for the rows `X`. A `search` of `None` is the default one."
     results, reached = blank_results(X), np.full(len(X), np.nan)
     provable = problem.known(X) if search is None and not problem.why_not_exact else np.zeros(len(X), bool)
     _prove(problem, results, np.flatnonzero(provable))
     if not provable.all():
-        results.put(~provable, verify(problem, X[~provable])[0])
-    for i in np.flatnonzero(_is_open(results)):
+        results.put(~provable, accept_first(problem, X[~provable])[0])
+    for i in np.flatnonzero(results.undecided):
         if not any(len(side) for j in problem.features.levers for side in problem.features.moves(j, X[i, j])):
             results.status[i], results.note[i] = Status.infeasible, "No lever can be moved."
-    _search(problem, results, np.flatnonzero(_is_open(results)), search or General(), reached)
-    failed = np.flatnonzero(np.isin(results.status, (Status.infeasible, Status.not_found)) & explain)
+    _search(problem, results, np.flatnonzero(results.undecided), search or General(), reached)
     if search is None:
-        _explain_failures(problem, results, failed, reached)
-    for i in failed[~results.success[failed]]:
-        gaps = [problem.schema.names[j] for j in problem.features.levers if np.isnan(X[i, j])]
-        best = "" if np.isnan(reached[i]) else f"The best score reached was {brief(float(reached[i]), 3)}."
-        missing = f"No plan may set {listing(gaps)}, which this row lacks." if gaps else ""
-        results.note[i] = " ".join(filter(None, [best, results.note[i], missing]))
+        _prove_by_listing(problem, results, np.flatnonzero(results.undecided))
+    if explain and not results.success.all():
+        _explain_failures(problem, results, reached, with_hints=search is None)
+    proved = np.isin(results.status, (Status.optimal, Status.infeasible))
+    results.bound[proved] = results.objective(problem)[proved]
+    results.bound[results.status == Status.invalid_row] = 0
     return results

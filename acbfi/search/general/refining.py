@@ -42,8 +42,8 @@ class _Trials:
     @property
     def budget(self) -> float:
         "What a plan's objective must be under, to be the best so far."
-        objective = self.tried.objective(self.steps.problem.lever_penalty)
-        return float(objective.min(where=self.tried.met, initial=np.inf)) - 1e-9
+        objective = self.tried.objective(self.steps.problem)
+        return float(objective.min(where=self.tried.met, initial=np.inf)) - self.steps.problem.slack
 
     def try_(self, plans: Ints) -> Rounds:
         "Score those of `plans` that are new and under the budget, while evaluations last."
@@ -71,7 +71,7 @@ class _Trials:
         gain, need = self._level(tried.progress) - start, max(goal - start, 1e-6)
         stretch = need / np.maximum(gain, 1e-9 * need)
         stretch = np.where(tried.met, np.clip(stretch, 0.8, 1), np.maximum(stretch, 1))
-        return tried._replace(cost=np.maximum(tried.cost, 1e-9) * stretch).objective(problem.lever_penalty)
+        return tried._replace(cost=np.maximum(tried.cost, problem.slack) * stretch).objective(problem)
 
     def pick(self, order: Ints, done: set[bytes], count: int) -> list[Ints]:
         "The first `count` plans in `order` that are the best with their levers and directions, and not yet `done`."
@@ -138,7 +138,7 @@ def _refine(trials: _Trials, levers: Ints) -> Rounds:
     while trials.left > 0 and misses < (4 if trials.budget < np.inf else 10):
         budget, tried, promise = trials.budget, trials.tried, trials.promise()
         working = np.flatnonzero(tried.met)
-        working = working[np.argsort(tried.objective(steps.problem.lever_penalty)[working], kind="stable")]
+        working = working[np.argsort(tried.objective(steps.problem)[working], kind="stable")]
         order = np.argsort(promise if len(working) else -tried.progress.round(9), kind="stable")
         closer = tried.progress > trials.start * (1 + 1e-9)
         order = order[promise[order] < 1.3 * budget] if len(working) else order[closer[order]][:20]
@@ -172,12 +172,12 @@ class General:
     def __call__(self, problem: Problem, X: Floats) -> Proposal:
         effects, starts = (
             effects_of(problem, X, problem.sample[:REFERENCES]),
-            problem.judge(X, final=False).progress,
+            problem.judge(X, problem.careful).progress,
         )
         return in_rounds(
             problem,
             X,
             lambda person: self._rounds(problem, person, effects, starts[person.place]),
-            problem.lever_penalty,
+            True,
             effects.evaluations + 1,
         )

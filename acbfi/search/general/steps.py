@@ -97,7 +97,9 @@ class StepGrid:
 
 def step_grid(problem: Problem, x: Floats) -> StepGrid:
     features = problem.features
-    a, b, c, d = np.array([window(features.limits, features.grid, j, now) for j, now in enumerate(x)]).T
+    a, b, c, d = np.array(
+        [window(features.limits, features.grid, j, now) for j, now in enumerate(features.without_codes(x))]
+    ).T
     return StepGrid(problem, x, a - b, d - c, b, c)
 
 
