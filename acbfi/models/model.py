@@ -92,7 +92,7 @@ def _read_answer(model: "Model", answer: Any) -> _Answer:
         return _Answer(answer.astype(np.float64), np.zeros(len(answer)), np.zeros(len(answer), bool))
     if model.output == "predict":
         hit = model.is_desired(answer)
-        return _Answer(hit.astype(np.float64), hit - 0.5, hit)
+        return _Answer(hit.astype(np.float64), np.where(hit, 0.5, -0.5), hit)
     answer, desired = answer.astype(np.float64), list(model.labels)
     if answer.ndim == 1 and model.output == "predict_proba":
         raise ValueError(
@@ -103,7 +103,7 @@ def _read_answer(model: "Model", answer: Any) -> _Answer:
     elif model.squashed and model.output == "predict_proba":
         answer = answer / 2  # the columns are 1 - m and m, so the lead is the distance of m from 0.5
     best = answer[:, desired].max(axis=1)
-    lead: Any = best - np.delete(answer, desired, axis=1).max(axis=1, initial=-np.inf)
+    lead = best - np.delete(answer, desired, axis=1).max(axis=1, initial=-np.inf)
     likeliest = lead > 0
     if (tied := lead == 0).any():
         likeliest[tied] = np.isin(answer[tied].argmax(axis=1), desired)
