@@ -2,6 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from lightgbm import LGBMClassifier
 from plans_check import methods, prescribe, same
@@ -63,12 +65,8 @@ def test_the_model_gets_the_backgrounds_dtypes(method, dtypes):
     plan = prescribe(explainer, data.iloc[[low]], method)
     assert fussy(plan.counterfactual) > 0.5
     assert same(plan, explainer.prescribe(data.iloc[low], method))
-    assert (
-        Explainer(fussy, data, Domain(immutable=[]), desired=(0.5, None))
-        .prescribe(data.iloc[low].to_dict(), method)
-        .status
-        == "found"
-    )
+    opaque = Explainer(fussy, data, Domain(immutable=[]), desired=(0.5, None))
+    assert fussy(opaque.prescribe(data.iloc[low].to_dict(), method).counterfactual) >= 0.5
 
 
 @pytest.mark.parametrize(
@@ -307,9 +305,10 @@ def test_a_row_that_breaks_a_found_group_is_scored_as_it_is(model):
 
 BRANCHES = [3, 10, 11, 40, 41, 57, 80, 200]
 banked = X[["pay"]].assign(branch=np.resize(BRANCHES, N))
+BRANCH_MAD = (banked.branch - banked.branch.median()).abs().median()
 
 
-@pytest.mark.parametrize("lever, cost", [(Lever(), 1), (Lever("up", high=100), 46 / 30)])
+@pytest.mark.parametrize("lever, cost", [(Lever(), 1), (Lever("up", high=100), (57 - 11) / BRANCH_MAD)])
 def test_encoded_numbers_move_among_their_values(lever, cost):
     model = encoded(DecisionTreeClassifier(), ["branch"], handle_unknown="error")
     model.fit(banked, banked.branch == 57)
@@ -317,7 +316,9 @@ def test_encoded_numbers_move_among_their_values(lever, cost):
     plan = explainer.prescribe({"pay": 50, "branch": 11})
     assert (plan.status, plan.actions) == ("optimal", {"branch": 57}) and plan.cost == pytest.approx(cost)
     assert "categories from the model" in explainer.features.assumed["branch"]
-    assert explainer.prescribe({"pay": 50, "branch": 80}, levers={"branch": Lever("up")}).status == "infeasible"
+    assert (
+        explainer.prescribe({"pay": 50, "branch": 80}, levers={"branch": Lever("up")}).status == "infeasible"
+    )
 
 
 def test_no_plan_moves_to_or_from_a_special_code():
