@@ -124,9 +124,9 @@ SHOP = pd.DataFrame({"band": ODD * 3, "owner": [True, False, False] * 4, "term":
 @pytest.mark.parametrize(
     ("desired", "status", "title"),
     [
-        ((8.5, 9), "found", "meets the goal"),
+        ((8.5, 9), "optimal", "meets the goal"),
         ((None, 5), "already_met", "met already"),
-        ((99, None), "not_found", "No plan"),
+        ((99, None), "infeasible", "No plan exists"),
     ],
 )
 def test_categories_and_numeric_goals(desired, status, title):
@@ -138,6 +138,16 @@ def test_categories_and_numeric_goals(desired, status, title):
     assert np.ptp(ax.collections[0].get_array()) == 5
     assert "no edges" in drawn(plots.causal_graph(plan))
     assert "No interactions" in drawn(plots.interaction_graph(plan.diagnosis))
+
+
+def test_a_derived_column_is_marked_and_what_a_rule_forbids_is_hatched():
+    X = pd.DataFrame({"a": np.arange(30.0), "b": np.arange(30.0)[::-1], "total": 29.0})
+    for rules in ([], ["a <= b"]):
+        levers = dict.fromkeys("ab", Lever(low=-9, high=99))
+        domain = Domain(mutable=["a", "b"], formulas={"total": "a + b"}, rules=rules, levers=levers)
+        plan = Explainer(lambda rows: rows.total, X, domain, desired=(35, None)).what_if(X.iloc[5], {"a": 12})
+        assert ("ruled out" in drawn(plots.boundary(plan, ["a", "b"]))) == bool(rules)
+    assert "derived" in drawn(plots.causal_graph(domain))
 
 
 def test_one_lever_one_feature_and_gaps():

@@ -16,6 +16,7 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from acbfi import Domain, Explainer, Lever, Plans, datasets, make_challengers
+from acbfi.plans.records import read_records
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plans_v1.jsonl"
 DAYS = pd.date_range("2024-03-30", periods=3)
@@ -24,6 +25,7 @@ COLUMNS = {
     "float32": pd.Series([0.1, 0.7, 1 / 3], dtype="float32"),
     "int8": pd.Series([-1, 2, 3], dtype="int8"),
     "large integers": pd.Series([2**63 + 1, 2**63 + 2, 3], dtype="UInt64"),
+    "large plain integers": pd.Series([2**63 + 1, 2**63 + 2, 3], dtype="uint64"),
     "Int64": pd.Series([1, 2, 3], dtype="Int64"),
     "Float32": pd.Series([0.1, 0.2, 0.3], dtype="Float32"),
     "bool": pd.Series([True, False, True]),
@@ -124,7 +126,8 @@ def test_every_kind_of_column(kind, path):
     wanted = float(X.c[1]) if kind == "decimal" else X.c.tolist()[1]
     model = lambda rows: rows.x + 10 * np.array([pd.notna(v) and v == wanted for v in rows.c.tolist()])  # noqa: E731
     explainer = Explainer(model, X, Domain(immutable=[]), desired=(10, None))
-    for rows in (X, X.reindex([2, 5, 0]).assign(x=1)):  # the second has a gap
+    exact = X.astype({"c": object}) if X.c.dtype == "uint64" else X  # or a gap would round them
+    for rows in (X, exact.reindex([2, 5, 0]).assign(x=1)):  # the second has a gap
         plans = explainer.prescribe_many(rows)
         assert "c" in plans.changes().feature.tolist()
         assert explainer.verify(reloaded(plans, path)).holds.equals(plans.to_frame().success)
@@ -196,6 +199,14 @@ def test_a_set_of_classes_and_a_score_that_is_no_probability(model, path):
     assert reloaded(plans, path)[0].message == plans[0].message and "b or c" in plans[0].message
 
 
+def test_a_thermometer_and_an_odd_row_of_dummies(path):
+    level = np.arange(120) % 3
+    X = pd.DataFrame({"t_2": level > 1, "t_1": level > 0}).join(pd.get_dummies(list("ab") * 60, "job"))
+    domain = Domain(mutable=["t"], thermometer={"t": ["t_1", "t_2"]})
+    plans = Explainer(first_column, X, domain, desired=(1, None)).prescribe_many(X[:3].assign(job_b=True))
+    assert reloaded(plans, path)[0].counterfactual.all(axis=None)
+
+
 def test_more_rows_than_one_chunk(path):
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.random((1300, 100)), pd.Index(map(str, range(1300)), dtype=object))
@@ -223,6 +234,7 @@ def test_version_1_stays_readable():
     assert (plans[0].row, plans[0].actions, plans[0].downstream) == (row, {"debt": 0.4}, {"rate": 10})
     dtypes = ["float32", "int64", "Int64", "category", "bool", "bool", "object"]
     assert plans[0].counterfactual.dtypes.astype(str).tolist() == dtypes
+    assert read_records(FIXTURE).results.bound.tolist() == [plans[0].cost + 0.5, 0, np.inf, 0]
     assert plans[1].row["années"] is None and plans.to_frame().index.tolist() == [11, 12, 12, 14]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
 from .._util.strata import STRATA, Strata, strata_of
 from ..problem import Problem
+from ..table.columns import MAX_CATEGORIES, Numbers
 
 # %% ../../nbs/04_diagnosis.ipynb #805ee08a
 def _derived(problem: Problem) -> Flags:
@@ -155,8 +156,11 @@ def effects_of(problem: Problem, X: Floats, Z: Floats) -> Effects:
 
 # %% ../../nbs/04_diagnosis.ipynb #6c1fe094
 def _strata(problem: Problem, j: int) -> Strata:
-    values = problem.features.without_codes(problem.sample)[:, j]
-    return strata_of(np.sort(values[~np.isnan(values)]))
+    feature = problem.features.each[j]
+    if isinstance(feature.column, Numbers) or len(feature.column.labels) <= MAX_CATEGORIES:
+        return feature.profile.strata
+    kept = problem.sample[:, j]  # of a column such as an id, only these rows' labels are kept
+    return strata_of(np.sort(kept[~np.isnan(kept)]))
 
 
 def _stratified_mean(gains: Floats, strata: Strata) -> tuple[Floats, Floats]:

@@ -36,6 +36,8 @@ class Diagnosis:
     met: bool  # Whether they meet the goal already
     goal: Goal  # What was asked for
     evaluations: int  # Rows scored
+    failed_policies: dict[str, str]  # The name and text of each policy that they fail
+    model_accepts: bool  # Whether their score alone meets the goal
 
     def _change(self, gain: float) -> str:
         sign = float(self.goal.sign(np.array([self.score]))[0])
@@ -47,6 +49,8 @@ class Diagnosis:
         return 1e-6 * max(abs(self.score), float(self.effects["c_g1"].abs().max()))
 
     def _main_reasons(self) -> list[str]:
+        if self.failed_policies and self.model_accepts:  # the score is then no reason for the outcome
+            return []
         gains = self.effects["c_g1"]
         pull = (-gains if self.met else gains).round(12).sort_values(ascending=False, kind="stable")
         return [
@@ -59,7 +63,7 @@ class Diagnosis:
         "A sentence on the strongest pair, if any pair interacts."
         pairs = self.pairs.to_numpy()
         i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
-        if abs(pairs[i, j]) <= self._noise:
+        if abs(pairs[i, j]) <= self._noise or self.failed_policies and self.model_accepts:
             return []
         return [
             f"{self.pairs.index[i]} and {self.pairs.index[j]} {'act together' if pairs[i, j] > 0 else 'overlap'}: "
@@ -71,13 +75,21 @@ class Diagnosis:
         self,
         top: int = 4,  # The most reasons to give
     ) -> list[str]:
-        "The main reasons for the outcome, strongest first, and then the strongest interaction if there is room."
-        return [*self._main_reasons(), *self._interaction()][: check_count("top", top)]
+        "Any failed policies, the main reasons for the score, and then the strongest interaction if there is room."
+        failed = [
+            f"The policy {name!r} isn't met: it requires {text}."
+            for name, text in self.failed_policies.items()
+        ]
+        return [*failed, *self._main_reasons(), *self._interaction()][: check_count("top", top)]
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:
         name = self.goal.score_name
-        verb = "meets" if self.met else "misses"
-        start = f"{name[0].upper()}{name[1:]} is {brief(self.score, 3)}, which {verb} the goal."
+        verb = "meets" if self.model_accepts else "misses"
+        start = f"{name[0].upper()}{name[1:]} is {brief(self.score, 3)}, which {verb} the goal"
+        if self.failed_policies:
+            names = joined(list(map(repr, self.failed_policies)))
+            start += f" for the score, {'but' if self.model_accepts else 'and'} the row fails {names}"
+        start += "."
         end = f"Targets: {joined([str(name) for name in self.targets]) or 'none'}."
         if len(self.pairs) > SCREEN_PAST:
             end += " Pairs were screened, and those that weren't scored count as zero."
@@ -136,9 +148,10 @@ def effects_table(effects: Effects, index: pd.Index) -> pd.DataFrame:
 
 def diagnose(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Diagnosis:
     "The diagnosis of the one person in `rows`."
+    failed = problem.with_schema(rows.schema).policy_failures(rows.X[0])
     problem, others = read_reference(problem.with_schema(rows.schema).alone(), reference)
     verdict, schema = problem.judge(rows.X), rows.schema
-    score, met = float(verdict.score[0]), verdict.met[0]
+    score, accepted = float(verdict.score[0]), bool(verdict.met[0])
     if np.isnan(score):
         raise ValueError(why_refused(problem.models, schema, problem.features.schema, rows.X[0]))
     effects = others.effects(problem, rows.X)
@@ -146,6 +159,5 @@ def diagnose(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Diagn
     pairs, pairs_se = (pd.DataFrame(table[0], names, names) for table in (effects.pairs, effects.pairs_se))
     chosen = [schema.names[j] for j in targets(effects.score[0], effects.levers[0])]
     table, count = effects_table(effects, names), int(effects.evaluations[0])
-    return Diagnosis(
-        table, pairs, pairs_se, chosen, schema.values(rows.X[0]), score, bool(met), problem.goal, count
-    )
+    row, met = schema.values(rows.X[0]), accepted and not failed
+    return Diagnosis(table, pairs, pairs_se, chosen, row, score, met, problem.goal, count, failed, accepted)

@@ -32,7 +32,7 @@ def _graph_residual(problem: Problem, results: ResultArrays) -> Floats:
     before, background = map(problem.features.without_codes, (results.before, problem.sample))
     for j, mechanism in problem.propagator.mechanisms.items():
         if not len(mechanism.levels) and problem.features.each[j].role != "immutable":
-            others_set = results.after.copy()
+            others_set = problem.features.without_codes(results.after).copy()
             others_set[:, j] = np.nan
             expected = problem.propagator.apply(results.before, others_set, problem.schema)[0][:, j]
             misses = (results.after[:, j] - expected) / (pd.Series(background[:, j]).std() or 1)

@@ -22,6 +22,18 @@ from ..search.results import LabelledResults, Settings
 from ..table.columns import Categories, Column, Dummies, Numbers
 from ..table.schema import Schema
 
+# %% ../../nbs/internals/09_plans/03_record_header.ipynb #890b3dea
+FORMAT, VERSION = "acbfi plans", 2
+_VERSION_1_DUMMIES = {"nested": False, "declared": True, "odd": ()}
+_VERSION_1_GOAL = {"probability": True}
+
+
+def _version_1_bound(record: dict[str, Any], penalty: float) -> Any:
+    "What the record's status proves about the least cost plus penalty."
+    if record["status"] == "optimal":
+        return record["cost"] + penalty * len(record["actions"])
+    return encode(np.inf) if record["status"] == "infeasible" else 0.0
+
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #33b12f6c
 _GAPS = {str(gap): (gap,) for gap in (None, pd.NA, pd.NaT)}  # Marks of a missing label, other than NaN
 
@@ -30,7 +42,8 @@ def _column_json(column: Column, used: Floats) -> dict[str, Any]:
     name = {"name": encode(column.name)}
     if isinstance(column, Dummies):
         parts = [{"name": encode(part), "dtype": encode_dtype(dtype)} for part, dtype in column.parts]
-        return name | {"dummies": parts, "labels": column.labels, "hot": column.hot}
+        shape = {"nested": column.nested, "declared": column.declared, "odd": column.odd}
+        return name | {"dummies": parts, "labels": column.labels, "hot": column.hot} | shape
     spec = name | {"dtype": encode_dtype(column.dtype)}
     if isinstance(column, Categories):
         spec["labels"] = [encode(column.labels[int(code)]) for code in np.unique(used[~np.isnan(used)])]
@@ -42,7 +55,13 @@ def _read_column(spec: dict[str, Any]) -> Column:
     name, labels = decode(spec["name"]), tuple(map(decode, spec.get("labels", ())))
     if "dummies" in spec:
         parts = tuple((decode(part["name"]), decode_dtype(part["dtype"])) for part in spec["dummies"])
-        return Dummies(name, parts, labels, tuple(spec["hot"]), (True,) * len(labels))
+        spec = _VERSION_1_DUMMIES | spec
+        shape = {
+            "nested": spec["nested"],
+            "declared": spec["declared"],
+            "odd": tuple(map(tuple, spec["odd"])),
+        }
+        return Dummies(name, parts, labels, tuple(spec["hot"]), (True,) * len(labels), **shape)
     dtype = decode_dtype(spec["dtype"])
     if "labels" in spec:
         return Categories(name, dtype, labels, (False,) * len(labels), gap=_GAPS.get(spec["gap"]))
@@ -83,7 +102,7 @@ def _read_goal(spec: dict[str, Any]) -> Goal:
     goal = goal_of(
         set(map(decode, desired["any_of"])) if several else _read_setting(desired), spec["threshold"]
     )
-    return replace(goal, is_probability=bool(spec.get("probability", True)))
+    return replace(goal, is_probability=bool((_VERSION_1_GOAL | spec)["probability"]))
 
 
 def shared_json(settings: Settings) -> dict[str, Any]:
@@ -115,7 +134,6 @@ def _read_settings(shared: dict[str, Any]) -> Settings:
     )
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #65a59c79
-FORMAT, VERSION = "acbfi plans", 2
 _NOT_A_HEADER = "It isn't the header that Plans.save writes, with a format and a version."
 
 
@@ -131,6 +149,12 @@ class Header:
     index_names: list[Name]
     index_dtypes: list[Any]
     multi_index: bool
+
+    def up_to_date(self, record: dict[str, Any]) -> dict[str, Any]:
+        "One of this file's records, as the newest version would have it."
+        if self.version > 1:
+            return record
+        return record | {"bound": _version_1_bound(record, self.settings.lever_penalty)}
 
 
 def index_levels(index: pd.Index) -> list[pd.Index]:

@@ -35,7 +35,7 @@ from ..table.schema import Schema
 # %% ../../nbs/internals/09_plans/04_records.ipynb #4647cd3e
 MAX_RECORD_BYTES, MAX_HEADER_BYTES = 16_000_000, 256_000_000
 _OBJECT_CELLS = 100  # A cell as Python objects and text takes about the room of this many floats
-_AMOUNTS = "cost", "score_before", "score_after"
+_AMOUNTS = "cost", "score_before", "score_after", "bound"
 _COUNTS = {"evaluations": "evaluations", "diagnosis_evaluations": "diagnosed"}  # Each key's array
 
 
@@ -160,7 +160,7 @@ def _results(records: list[Any], header: Header) -> ResultArrays:
     for key, shared in header.shared.items():
         if any(record[key] != shared for record in records):
             raise ValueError(f"Its {key!r} isn't the header's. One file holds the plans of one call.")
-    columns = feature_keys(header.schema)
+    columns, records = feature_keys(header.schema), [header.up_to_date(record) for record in records]
     results = blank_results(_rows(records, columns))
     downstream, actions = (_new_values(records, kind, columns) for kind in ("downstream", "actions"))
     results.acted[:] = ~np.isnan(actions)

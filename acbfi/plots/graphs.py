@@ -66,8 +66,16 @@ def _graph_of(source: Plan | Explainer | SCM | Domain) -> tuple[Sequence[Edge], 
         return source.edges, {name: "" for edge in source.edges for name in edge}
     if not isinstance(source, Domain):
         raise TypeError(f"Expected a Plan, Explainer, SCM or Domain, not {type(source).__name__}.")
-    roles = dict.fromkeys(source.names(), "lever") | dict.fromkeys(source.indirect, "indirect")
-    return source.edges, roles | dict.fromkeys(source.immutable or (), "immutable")
+    names = [*source.names(), *(name for edge in source.all_edges for name in edge)]
+    roles = dict.fromkeys(names, "lever" if source.mutable is None else "immutable")
+    for role, listed in (
+        ("lever", source.mutable),
+        ("immutable", source.immutable),
+        ("indirect", source.indirect),
+        ("derived", source.formulas),
+    ):
+        roles |= dict.fromkeys(listed or (), role)
+    return source.all_edges, roles
 
 
 def _kept(

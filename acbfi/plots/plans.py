@@ -160,13 +160,14 @@ def _map(problem: Problem, x: Floats, actions: Floats, two: list[int], values: S
     distinct, which = np.unique(cells.reshape(-1, 2), axis=0, return_inverse=True)
     A = np.tile(actions, (len(distinct), 1))
     A[:, two] = distinct
-    verdict = problem.judge(problem.apply(np.tile(x, (len(A), 1)), A)[0])
+    rows_after, cost = problem.apply(np.tile(x, (len(A), 1)), A)
+    verdict = problem.judge(rows_after)
     across, down = (
         np.array([value != x[j] and bool(problem.features.objection(j, x[j], value)) for value in each])
         for j, each in zip(two, values, strict=True)
     )
     which = which.reshape(cells.shape[:2])
-    return verdict.score[which], verdict.met[which], down[:, None] | across
+    return verdict.score[which], verdict.met[which], down[:, None] | across | np.isinf(cost)[which]
 
 
 def boundary(

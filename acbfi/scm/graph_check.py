@@ -18,7 +18,8 @@ import pandas as pd
 from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from .._util.text import counted, html
-from .mechanisms import Linear, Mechanism, design_of, fit_mechanism
+from .forms import design_of
+from .mechanisms import fit_mechanism
 from .propagation import Propagator
 from ..table.columns import Numbers
 from ..table.features import Feature, Features
@@ -46,32 +47,22 @@ def _errors(
     return np.array([((chances - hits) ** 2).sum(axis=1), ((usual - hits) ** 2).sum(axis=1), missed])
 
 
-def _describe(mechanism: Mechanism, given: Any) -> str:
-    if given is not None:
-        return type(given).__name__ if hasattr(given, "fit") else "formula"
-    if not isinstance(mechanism, Linear):
-        return "multinomial logit"
-    return {0: "linear", 2: "logit"}.get(len(mechanism.levels), "ordered logit")
-
-
 def _held_out(features: Features, X: Floats, j: int, parents: list[int], given: Any) -> dict[str, Any]:
     X = X[~np.isnan(X[:, [j, *parents]]).any(axis=1)]
     if len(X) < 2 * _FOLDS:
         return {"rows": len(X)}
     folds = [np.arange(len(X)) % _FOLDS == fold for fold in range(_FOLDS)]
     errors = np.hstack([_errors(features, X[~out], X[out], j, parents, given) for out in folds])
-    error, plain, missed = errors.mean(axis=1)
+    error, plain, missed = pd.DataFrame(errors[:, np.isfinite(errors[0])].T).mean()  # where it has a value
     fit = 1 - error / plain if plain else np.nan
     return {"rows": len(X), "fit": fit, "error": np.sqrt(error) if np.isnan(missed) else missed}
 
 
-def _fits(propagator: Propagator, X: Floats, given: Mapping[Name, Any]) -> pd.DataFrame:
+def _fits(propagator: Propagator, X: Floats) -> pd.DataFrame:
     features, schema, records = propagator.features, propagator.features.schema, []
-    custom = {schema.position(name): mechanism for name, mechanism in given.items()}
     for j, mechanism in propagator.mechanisms.items():
-        parents = mechanism.design.parents
-        about = {"parents": _named(features, parents), "mechanism": _describe(mechanism, custom.get(j))}
-        records.append(about | _held_out(features, X, j, parents, custom.get(j)))
+        about = {"parents": _named(features, mechanism.parents), "mechanism": mechanism.form}
+        records.append(about | _held_out(features, X, j, mechanism.parents, propagator.given.get(j)))
     index = pd.Index([schema.names[j] for j in propagator.mechanisms], name="child", tupleize_cols=False)
     return pd.DataFrame(records, index, ["parents", "mechanism", "rows", "fit", "error"])
 
@@ -180,10 +171,10 @@ def _tests(propagator: Propagator, X: Floats) -> Iterator[pd.DataFrame]:
     probes = [_probes(feature, X[:, j]) for j, feature in enumerate(features.each)]
     names = pd.Index(features.schema.names, dtype=object, tupleize_cols=False)
     for place, j in enumerate(order):
-        parents = propagator.mechanisms[j].design.parents if j in propagator.mechanisms else []
+        parents = propagator.mechanisms[j].parents if j in propagator.mechanisms else []
         others = [i for i in order[:place] if i not in parents]
         complete = ~np.isnan(X[:, [j, *parents]]).any(axis=1)
-        if not others or complete.sum() < 2 * _FOLDS:
+        if not others or features.each[j].role == "derived" or complete.sum() < 2 * _FOLDS:
             continue
         own = probes[j][complete, : 1 if isinstance(features.each[j].column, Numbers) else None]
         A, widths = np.hstack([probes[i] for i in others])[complete], [probes[i].shape[1] for i in others]
@@ -272,10 +263,10 @@ def check_graph(
     tables = [
         tests.loc[w, _COLUMNS].reset_index(drop=True) for w in (~roots, failed & ~roots, failed & roots)
     ]
-    return GraphCheck(fitted_edges(propagator), _fits(propagator, X, given), *tables)
+    return GraphCheck(fitted_edges(propagator), _fits(propagator, X), *tables)
 
 
 def fitted_edges(propagator: Propagator) -> tuple[tuple[Name, Name], ...]:
     "The fitted edges, between features rather than dummy columns."
     names = propagator.features.schema.names
-    return tuple((names[i], names[j]) for j, m in propagator.mechanisms.items() for i in m.design.parents)
+    return tuple((names[i], names[j]) for j, m in propagator.mechanisms.items() for i in m.parents)

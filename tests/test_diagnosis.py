@@ -1,0 +1,54 @@
+"""Reasons are steady, and leave special codes and refused rows out."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+from acbfi import Domain, Explainer, Lever, datasets
+
+
+@pytest.mark.parametrize("rows", [800, 12_000])
+def test_reasons_depend_on_neither_the_order_of_the_background_nor_the_seed(rows):
+    data = datasets.make_loans(rows)
+    X = data.X.select_dtypes("number")
+    model = HistGradientBoostingClassifier(max_iter=10, random_state=0).fit(X, data.y)
+    first = Explainer(model, X, desired=0)
+    second = Explainer(model, X[::-1], desired=0, random_state=1)
+    for _, row in X[data.y == 1].head(10).iterrows():
+        one, other = first.diagnose(row), second.diagnose(row)
+        assert np.allclose(one.effects.c_g1, other.effects.c_g1, rtol=0, atol=1e-12)
+        swapped = model.predict_proba(X.assign(**row.drop("dti")))[:, 0].mean()
+        assert abs(one.effects.c_g1["dti"] - (swapped - one.score)) < 0.003
+        assert len(one.reasons(top=2)) <= 2
+
+
+def test_special_codes_are_neither_swapped_in_nor_out():
+    X = pd.DataFrame({"a": [1.0, 2, 3, -9], "b": [0.0, 1, 2, 5]})
+    domain = Domain(levers={"a": Lever(codes=[-9])})
+    explainer = Explainer(lambda rows: rows.a + rows.b, X, domain, desired=(99, None))
+    for reference in (50, X, pl.from_pandas(X)):
+        assert explainer.diagnose(X.iloc[0], reference).effects.c_g1.tolist() == [1, 2]
+        coded = explainer.diagnose(X.iloc[3], reference)
+        assert coded.effects.c_g1.tolist() == [0, -3] and coded.targets == ["b"]
+
+
+def test_a_failed_policy_comes_first_and_a_derived_column_follows_its_inputs():
+    X = pd.DataFrame({"amount": [0.0, 2, 4], "income": [4.0, 2, 4], "ratio": [0.0, 1, 1]})
+    domain, policy = Domain(formulas={"ratio": "amount / income"}), {"earner": "income >= 3"}
+    explainer = Explainer(lambda rows: rows.ratio, X, domain, desired=(None, 0.5), policy=policy)
+    declined = explainer.diagnose(X.iloc[1])
+    assert declined.effects.c_g1.tolist() == pytest.approx([0, 1 / 3, 0])
+    assert [reason.split()[:3] for reason in declined.reasons(2)] == [
+        ["The", "policy", "'earner'"],
+        ["income", "is", "2,"],
+    ]
+    knocked_out = explainer.diagnose({"amount": 0, "income": 2, "ratio": 0})
+    assert not knocked_out.met and knocked_out.reasons() == declined.reasons(1)
+
+
+def test_a_row_that_the_model_refuses_has_no_diagnosis():
+    X = pd.DataFrame({"a": [1.0, 2, 3]})
+    with pytest.raises(ValueError, match="'a' is missing"):
+        Explainer(lambda rows: rows.a.astype(int), X, desired=(9, None)).diagnose({"a": np.nan})

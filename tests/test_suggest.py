@@ -1,0 +1,99 @@
+"""`Domain.suggest` finds what was planted, and nothing in unrelated columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from acbfi import Domain, Lever, datasets
+from acbfi.suggest.suggest import suggest_domain
+
+
+def unrelated(width, rows=1000):
+    "Independent columns of the kinds that hold relations by accident: sparse, coarse and nearly constant."
+    rng = np.random.default_rng(0)
+    kinds = [
+        lambda: rng.lognormal(rng.uniform(2, 9), 1, rows).round(2),
+        lambda: rng.poisson(rng.uniform(0.05, 4), rows),
+        lambda: rng.normal(size=rows),
+        lambda: rng.integers(1, 4, rows),
+        lambda: rng.integers(0, 99, rows) * (rng.random(rows) < 0.05),
+        lambda: rng.normal(100, 1, rows).round(),
+        lambda: rng.uniform(0, 0.3, rows).round(1),
+        lambda: rng.random(rows) < rng.uniform(0.02, 0.98),
+    ]
+    return pd.DataFrame({f"x{j}": kinds[j % len(kinds)]() for j in range(width)}).astype(float)
+
+
+def test_unrelated_columns_are_left_alone():
+    assert suggest_domain(unrelated(120)) == Domain()
+
+
+@pytest.mark.parametrize("name", ["diabetes", "german_credit", "adult", "insurance", "breast_cancer"])
+def test_the_bundled_data_has_no_formulas_or_rules(name):
+    draft = suggest_domain(datasets.load(name).X)
+    assert not (draft.formulas or draft.rules or draft.thermometer)
+
+
+@pytest.mark.parametrize(
+    ("formula", "stored"),
+    [
+        ("x0 / x8", lambda v: v.round(4)),
+        ("x0 / x8", lambda v: v.astype("float32")),
+        ("100 * x0 / x8", lambda v: v.round()),
+        ("x0 / x3 / 12", lambda v: v.round(2)),
+        ("12 * x0 * x3", lambda v: v.round(2)),
+        ("x0 / 12", lambda v: v.round(2)),
+        ("2.54 * x0", lambda v: v),
+        ("x1 + x9", lambda v: v),
+        ("x0 - x8", lambda v: v.round(2)),
+        ("x0 + x1 + x16 - x8", lambda v: v.round(2)),
+    ],
+)
+def test_a_planted_formula_is_found_among_gaps_and_exceptions(formula, stored):
+    X = unrelated(20)
+    X["planted"] = stored(X.eval(formula))
+    X = X.mask(np.random.default_rng(1).random(X.shape) < 0.03)
+    if formula.count("x") < 3:
+        X.loc[:2, "planted"] += 7
+    assert suggest_domain(X).formulas == {"planted": formula}
+
+
+def test_codes_and_odd_names_survive_a_file(tmp_path):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"<b>all\naccounts": rng.poisson(20, 900), "in": rng.integers(10, 99, 900) * 1.0})
+    X["open"] = rng.binomial(X.iloc[:, 0], 0.8)
+    X["per account"] = (X["in"] / X.open).round(3)
+    X.loc[:40, X.columns[0]] = -9
+    draft = suggest_domain(X)
+    assert draft.formulas == {"per account": "`in` / open"} and draft.levers[X.columns[0]] == Lever(
+        codes=[-9]
+    )
+    assert "<b>" not in draft._repr_html_() and draft == suggest_domain(X[::-1])
+    draft.save(tmp_path / "draft.toml")
+    assert Domain.load(tmp_path / "draft.toml") == draft
+
+
+def test_dummies_are_grouped_and_an_implication_is_a_rule():
+    rng = np.random.default_rng(0)
+    X = pd.get_dummies(pd.DataFrame({"job": rng.choice(list("abc"), 600)})).assign(
+        owner=rng.random(600) < 0.5
+    )
+    draft = suggest_domain(X.assign(mortgage=X.owner & (rng.random(600) < 0.6)))
+    assert draft == Domain(one_hot={"job": ["job_a", "job_b", "job_c"]}, rules=["mortgage <= owner"])
+
+
+def test_a_direction_needs_to_know_what_is_desired():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 3)), columns=["pay", "debt", "noise"])
+    model = LogisticRegression().fit(X, np.where(X.pay > X.debt, "good", "bad"))
+    assert suggest_domain(X, model, desired="good").levers == {"pay": Lever("up"), "debt": Lever("down")}
+    assert suggest_domain(X, model, desired="bad").levers == {"pay": Lever("down"), "debt": Lever("up")}
+    undirected = suggest_domain(X, model)
+    assert not undirected.levers and "P(good) rises" in undirected.evidence.evidence[0]
+    with pytest.raises(ValueError, match="pass the model"):
+        suggest_domain(X, desired="good")
+
+
+@pytest.mark.parametrize("X", [unrelated(9, rows=1), unrelated(3) * np.nan, pd.DataFrame({"a": list("xyz")})])
+def test_too_little_data_suggests_nothing(X):
+    assert suggest_domain(X) == Domain()
