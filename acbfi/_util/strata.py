@@ -32,4 +32,4 @@ def strata_of(ordered: Floats) -> Strata:
     size = len(ordered) / STRATA
     middles = ((np.arange(STRATA) + 0.5) * size).astype(np.intp)
     values, repeats = np.unique(ordered[middles], return_counts=True)
-    return Strata(values, repeats * size, False)
+    return Strata(values, repeats.astype(np.float64) * size, False)

@@ -24,7 +24,7 @@ from ..table.schema import Schema
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #890b3dea
 FORMAT, VERSION = "acbfi plans", 2
-_VERSION_1_DUMMIES = {"nested": False, "declared": True, "odd": ()}
+_VERSION_1_DUMMIES: dict[str, Any] = {"nested": False, "declared": True, "odd": ()}
 _VERSION_1_GOAL = {"probability": True}
 
 

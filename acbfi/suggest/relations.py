@@ -98,7 +98,7 @@ def _tested(candidate: Candidate, data: Rounded) -> Formula | None:
     "The `candidate`, solved for the column that looks derived, if it holds and isn't chance."
     columns = sorted(candidate.signs)
     signs = [candidate.signs[j] for j in columns]
-    cells = np.ix_(~np.isnan(data.X[:, columns]).any(axis=1), columns)
+    cells = np.ix_(np.flatnonzero(~np.isnan(data.X[:, columns]).any(axis=1)), np.array(columns))
     own = Rounded(data.X[cells], data.rounding[cells], data.slack[cells], data.digits[columns])
     if len(own.X) < FEWEST_ROWS or not np.ptp(own.X, axis=0).all():
         return None
