@@ -70,8 +70,7 @@ class Domain:
     immutable: Sequence[Name] | None = None  # Never change; `[]` frees every column
     indirect: Sequence[Name] = ()  # Change only through the graph
     levers: Mapping[Name, Lever] = field(default_factory=dict)  # Limits, by column
-    # A child's form ("linear" or "multiplicative"), estimator or function
-    mechanisms: Mapping[Name, Any] = field(default_factory=dict)
+    mechanisms: Mapping[Name, Any] = field(default_factory=dict)  # A child's form, estimator or function
     one_hot: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # A feature's dummy columns
     reasons: Mapping[tuple[Name, Name], str] = field(default_factory=dict)  # Why each edge is there
     mutable: Sequence[Name] | None = None  # The only features that a plan may set
@@ -80,14 +79,10 @@ class Domain:
     thermometer: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # Nested dummies, lowest first
 
     def __post_init__(self) -> None:
-        for name, value in _tidied(self).items():
-            object.__setattr__(self, name, value)
-        for name, value in _with_formulas_replaced(self).items():
-            object.__setattr__(self, name, value)
-        self.columns_read()
-        _check_graph(self)
-        _check_roles(self)
-        _check_groups(self)
+        for prepare in (_tidied, _with_formulas_replaced):
+            vars(self).update(prepare(self))
+        for check in (_check_graph, _check_roles, _check_groups):
+            check(self)
 
     @property
     def all_edges(self) -> tuple[tuple[Name, Name], ...]:
@@ -97,28 +92,22 @@ class Domain:
     def check_roles_stated(self) -> None:
         "Refuse to advise anyone until the user has said what can change."
         if self.immutable is None and self.mutable is None:
-            raise ValueError(
-                "Say what a person can change, or a plan could ask them to change their age or race. Pass "
-                "Domain(mutable=[...]) with the features that a plan may set, or Domain(immutable=[...]) with "
-                "those that it may not. Domain(immutable=[]) frees every column."
-            )
+            raise ValueError(_STATE_ROLES)
 
     def names(self) -> list[Name]:
         "Every feature that the domain mentions outside an expression."
         nodes = [node for edge in self.edges for node in edge]
         roles = [*(self.immutable or ()), *self.indirect, *(self.mutable or ())]
-        return list(dict.fromkeys([*nodes, *roles, *self.levers, *self.formulas]))
+        return list(dict.fromkeys([*nodes, *roles, *self.levers, *self.formulas, *self.mechanisms]))
 
     def columns_read(self) -> list[str]:
         "Every column that a formula or a rule reads."
-        expressions = [_parsed(f"formulas[{name!r}]", text) for name, text in self.formulas.items()]
-        expressions += [_parsed(f"rules[{i}]", text) for i, text in enumerate(self.rules)]
-        return list(dict.fromkeys(name for expression in expressions for name in expression.term.inputs()))
+        texts = [*self.formulas.values(), *self.rules]
+        return list(dict.fromkeys(name for text in texts for name in parse_expression(text).term.inputs()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write a TOML file that a reviewer can read and edit. Mechanisms that are code can't be stored."
-        levers = {name: lever.given for name, lever in self.levers.items()}
-        write_domain(path, {**vars(self), "levers": levers})
+        write_domain(path, vars(self) | {"levers": {name: own.given for name, own in self.levers.items()}})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -135,6 +124,19 @@ class Domain:
         "A language model's draft of the graph and roles, with its `reasons`. Review it before use."
         return elicit_domain(descriptions, ask, cls)
 
+    @classmethod
+    def suggest(
+        cls,
+        X: Any,  # Rows as the model takes them, without the target
+        model: Any = None,  # A fitted model, whose trends are then reported
+        *,
+        desired: Any = None,  # As in `Explainer`. With it, those trends become directions
+    ) -> "Domain":
+        "A draft to review: the formulas, rules, groups, codes and directions in the data, with `.evidence`."
+        from acbfi.suggest.suggest import suggest_domain  # it builds on the rest of the library
+
+        return suggest_domain(X, model, desired)
+
     def __repr__(self) -> str:
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})]
         lines = "".join(f"    {name}={getattr(self, name)!r},\n" for name in given)
@@ -150,6 +152,8 @@ def _tidied(domain: Domain) -> dict[str, Any]:
     if isinstance(domain.rules, Mapping):
         raise TypeError("rules must be a list of texts. Named conditions go in Explainer(policy={...}).")
     tidy["rules"] = as_tuple("rules", domain.rules)
+    for i, rule in enumerate(tidy["rules"]):
+        _parsed(f"rules[{i}]", rule)
     for role in ("immutable", "indirect", "mutable"):
         if role == "indirect" or getattr(domain, role) is not None:
             tidy[role] = tuple(dict.fromkeys(as_tuple(role, getattr(domain, role))))
@@ -168,6 +172,11 @@ def _with_formulas_replaced(domain: Domain) -> dict[str, Any]:
 
 # %% ../../nbs/01_domain.ipynb #c28e56b8
 MECHANISM_FORMS = ("linear", "multiplicative")
+_STATE_ROLES = (
+    "Say what a person can change, or a plan could ask them to change their age or race. Pass "
+    "Domain(mutable=[...]) with the features that a plan may set, or Domain(immutable=[...]) with "
+    "those that it may not. Domain(immutable=[]) frees every column."
+)
 
 
 def _check_graph(domain: Domain) -> None:
@@ -180,7 +189,7 @@ def _check_graph(domain: Domain) -> None:
             )
     children = {child for _, child in domain.edges}
     for name, mechanism in domain.mechanisms.items():
-        if name not in children:
+        if name not in children and mechanism != "linear":  # so that a linear graph's edges can be cut freely
             raise ValueError(f"{name!r} has a mechanism, but no edge leads to it.")
         if isinstance(mechanism, str):
             if mechanism not in MECHANISM_FORMS:

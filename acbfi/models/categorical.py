@@ -101,7 +101,7 @@ def _outputs(step: Any, sources: Sources) -> Sources:
         return list(map(dict(zip(names, sources, strict=True)).get, step.get_feature_names_out()))
     return []
 
-
+# %% ../../nbs/internals/04_models/14_categorical.ipynb #95d349ec
 def _follow(estimator: Any, sources: Sources, found: set[int | None]) -> Sources:
     "Add to `found` the sources that `estimator` reads as categories, and say what its outputs stand for."
     if not sources or (getattr(estimator, "n_features_in_", None) or len(sources)) != len(sources):

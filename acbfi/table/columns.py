@@ -102,10 +102,20 @@ class Numbers:
             return int(number) if float(number).is_integer() else float(number)
         return plain(self.storage.type(number))
 
-# %% ../../nbs/internals/03_table/01_columns.ipynb #245ca088
+# %% ../../nbs/internals/03_table/01_columns.ipynb #150983c5
 MAX_CATEGORIES = 1000  # Of a lever, or of a feature in the graph
 
 
+def _warn_of_slips(name: Name, labels: Sequence[Any], new: Iterable[Any]) -> None:
+    spelt = {str(label).strip().casefold(): label for label in labels[:MAX_CATEGORIES]}
+    if slips := [label for label in new if str(label).strip().casefold() in spelt]:
+        known = spelt[str(slips[0]).strip().casefold()]
+        warnings.warn(
+            f"{name!r} has {slips[0]!r}, which the model gets as a new category. Did you mean {known!r}?",
+            stacklevel=2,
+        )
+
+# %% ../../nbs/internals/03_table/01_columns.ipynb #245ca088
 @dataclass(frozen=True)
 class Categories:
     "A column of labels."
@@ -144,17 +154,8 @@ class Categories:
         values = np.array([code(i, label) for i, label in enumerate(labels)], dtype=np.float64)[where]
         if not new:
             return values, self
-        self._warn_of_slips(new)
+        _warn_of_slips(self.name, self.labels, new)
         return values, replace(self, labels=(*self.labels, *new), seen=self.seen + (False,) * len(new))
-
-    def _warn_of_slips(self, new: Iterable[Any]) -> None:
-        spelt = {str(label).strip().casefold(): label for label in self.labels[:MAX_CATEGORIES]}
-        if slips := [label for label in new if str(label).strip().casefold() in spelt]:
-            known = spelt[str(slips[0]).strip().casefold()]
-            warnings.warn(
-                f"{self.name!r} has {slips[0]!r}, which the model gets as a new category. Did you mean {known!r}?",
-                stacklevel=2,
-            )
 
     @cached_property
     def _typed(self) -> tuple[Flags, Any]:
@@ -271,7 +272,7 @@ def _written(bits: Floats, dtype: Any) -> Any:
 
 Column: TypeAlias = Numbers | Categories | Dummies
 
-# %% ../../nbs/internals/03_table/01_columns.ipynb #81aaaf0c
+# %% ../../nbs/internals/03_table/01_columns.ipynb #470cd613
 _LARGEST_EXACT = 2**53
 _MOST_WORDS = 5  # With more kinds of text than this, a column is labels
 _MANY_NUMBERS = 20  # With more distinct numbers than this, it is hardly a list of labels
@@ -306,7 +307,7 @@ def check_no_stray_text(name: Name, cells: pd.Series) -> None:
             "convert it with .astype('category')."
         )
 
-
+# %% ../../nbs/internals/03_table/01_columns.ipynb #81aaaf0c
 def _ranked(name: Name, found: Sequence[Any], order: Sequence[Any]) -> list[Any]:
     if left_out := [label for label in found if label not in order]:
         raise ValueError(f"The order of {name!r} leaves out {listing(left_out)}, which the data has.")

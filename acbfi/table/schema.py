@@ -30,6 +30,13 @@ from acbfi.table.columns import (
 )
 from .groups import found_groups, zeros_and_ones
 
+# %% ../../nbs/internals/03_table/03_schema.ipynb #3b1bd873
+def _is_a_dummy(name: Name, feature: Name) -> ValueError:
+    return ValueError(
+        f"{name!r} is a dummy column of the feature {feature!r}: use that name. If it is a feature of its "
+        f"own, say so with Domain(one_hot={{{name!r}: [{name!r}]}})."
+    )
+
 # %% ../../nbs/internals/03_table/03_schema.ipynb #edb19e5a
 @dataclass(frozen=True)
 class Schema:
@@ -61,18 +68,13 @@ class Schema:
         for known in self.positions:
             if str(known) == name:
                 return known
-        raise unknown(
-            "column", name, [*self.names, *(part for part in self.header if part not in self.names)]
-        )
+        raise unknown("column", name, dict.fromkeys([*self.names, *self.header]))
 
     def own_position(self, name: Name) -> int:
         "As `position`, where a single dummy column can't stand for its feature."
         j = self.position(name)
         if self.names[j] != self.resolved(name):
-            raise ValueError(
-                f"{name!r} is a dummy column of the feature {self.names[j]!r}: use that name. If it is a feature "
-                f"of its own, say so with Domain(one_hot={{{name!r}: [{name!r}]}})."
-            )
+            raise _is_a_dummy(name, self.names[j])
         return j
 
     def read(self, cells: Cells) -> tuple[Floats, "Schema", Faults]:
