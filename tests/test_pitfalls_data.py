@@ -159,7 +159,7 @@ def test_a_label_that_only_the_model_knows(method):
     data = pd.DataFrame({"job": ["clerk", "cook", "nurse"] * 20, "pay": [1] * 30 + [2] * 30})
     model = encoded(DecisionTreeClassifier()).fit(data, (data.job == "nurse") & (data.pay == 2))
     explainer = Explainer(model, data[data.job != "nurse"], Domain(immutable=["job"]), desired=True)
-    assert prescribe(explainer, {"job": "nurse", "pay": 1}, method, exact=False).actions == {"pay": 2}
+    assert prescribe(explainer, {"job": "nurse", "pay": 1}, method).actions == {"pay": 2}
 
 
 @pytest.mark.filterwarnings("error")
@@ -245,7 +245,7 @@ def test_discrete_children_keep_to_their_own_values(method, kind):
         [("pay", "band"), ("job", "band"), ("job", "savings")], immutable=[], indirect=["band", "savings"]
     )
     row = {**X.iloc[0], "pay": 40, "job": "cook", "band": worst}
-    plan = prescribe(Explainer(model, data, domain, desired=True), row, method, exact=kind != "unordered")
+    plan = prescribe(Explainer(model, data, domain, desired=True), row, method)
     assert plan.downstream["band"] == best and plan.actions["pay"] > 40
     assert plan.counterfactual.dtypes.equals(data.dtypes)
 
