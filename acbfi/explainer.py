@@ -49,6 +49,8 @@ class Explainer:
         random_state: int = 0,  # Picks the reference rows
         challengers: Sequence[Any] = (),  # More models that a plan must satisfy too
         policy: Mapping[str, str] | None = None,  # Named conditions that a row must meet, beside the model
+        tolerance: float = 0,  # A plan must hold if its numeric actions are overshot by up to this many scales
+        plausibility: float | None = None,  # No plan may lead into this share of the most unusual rows
     ) -> None:
         if domain is not None and not isinstance(domain, Domain):
             raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
@@ -64,6 +66,8 @@ class Explainer:
             lever_penalty,
             random_state,
             policy,
+            tolerance,
+            plausibility,
         )
 
     @property
@@ -199,9 +203,13 @@ class Explainer:
         return "\n".join(self._summary())
 
     def _repr_html_(self) -> str:
-        return html(
-            *self._summary(), self.features.astype(object).map(lambda v: "" if pd.isna(v) else brief(v))
-        )
+        return html(*self._summary(), self.features.astype(object).map(_cell))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(brief, value))
+    return "" if pd.isna(value) else brief(value)
 
 
 def _labelled(results: ResultArrays, rows: Rows, settings: Settings) -> LabelledResults:

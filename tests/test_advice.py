@@ -126,21 +126,18 @@ def test_challengers_of_other_families():
         assert objective(plan) == pytest.approx(min(case.cheapest(row).values(), default=np.inf))
 
 
-def test_ranges_are_the_longest_unbroken_runs(case):
+def test_ranges_hold_together(case):
     checked = 0
     for row in case.people():
         for plan in case.explainer.alternatives(row, 2):
             assert plan.ranges.keys() == plan.actions.keys()
-            for name, (low, high) in plan.ranges.items():
-                values = case.world.options(name, row[name].iloc[0])
-                good = set(
-                    itertools.compress(values, case.holds(row, [plan.actions | {name: v} for v in values]))
-                )
-                assert low <= plan.actions[name] <= high and good >= set(range(low, high + 1))
-                assert not good & {low - 1, high + 1}
-                checked += 1
+            assert all(low <= plan.actions[name] <= high for name, (low, high) in plan.ranges.items())
+            box = itertools.product(*(range(low, high + 1) for low, high in plan.ranges.values()))
+            holds = case.holds(row, [dict(zip(plan.ranges, values, strict=True)) for values in box])
+            assert holds.all() == plan.success or "not in between" in plan.slack
             alone = case.models[0].predict_proba(row.assign(**plan.actions))[0, 1]
             assert plan.score_without_downstream == pytest.approx(alone)
+            checked += len(plan.ranges)
     assert checked > 3
 
 
@@ -162,7 +159,8 @@ def test_ranges_of_long_grids_labels_and_your_own_actions():
     assert explainer.what_if(X.iloc[0], {"x": 2}).ranges == {}
 
 
-def test_alternatives_are_the_cheapest_sets_that_dont_nest(case):
+def test_alternatives_are_the_cheapest_sets_that_dont_nest(case, monkeypatch):
+    monkeypatch.setattr("acbfi.search.alternatives._TOKEN_SHARE", 0)
     several = 0
     for row in case.people():
         choices, left = case.explainer.alternatives(row, 4), case.cheapest(row)
@@ -177,6 +175,19 @@ def test_alternatives_are_the_cheapest_sets_that_dont_nest(case):
         assert len(choices) == 4 or not left or case.general
         assert "optimal" not in [plan.status for plan in choices[1:]]
     assert several
+
+
+def test_no_alternative_is_earlier_work_plus_a_token(case):
+    for row in case.people():
+        plans = list(case.explainer.alternatives(row, 4))
+        for earlier, later in itertools.combinations(plans, 2):
+            work = {
+                name: abs(v - row[name].item()) / case.world.scale(name) for name, v in later.actions.items()
+            }
+            assert (
+                sum(work[name] for name in work.keys() - earlier.actions) >= 0.25 * sum(work.values()) - 1e-9
+            )
+            assert case.holds(row, [later.actions])[0]
 
 
 def test_alternatives_never_pad_a_plan():
@@ -246,8 +257,11 @@ def test_hints_are_true(case):
         assert len(case.models) > 1 or plan.score_before - 1e-3 <= best <= 0.6
         if "'d' isn't excluded" in plan.message:
             world.allowed["d"] = case.world.allowed["d"]
-        elif named := re.search(r"'(.)' can't be set to .*: it may (move at most|only go)", plan.message):
-            del (world.max_change if named[2] == "move at most" else world.direction)[named[1]]
+        elif named := re.search(r"'(.)' can't be set to .*: it may move at most", plan.message):
+            del world.max_change[named[1]]
+        elif named := re.search(r"'(.)' can't be set to (-?\d+): its bounds", plan.message):
+            world.allowed[named[1]] = [*world.allowed[named[1]], int(named[2])]
+            world.max_change.pop(named[1])
         elif "max_levers=3" in plan.message:
             levers = 3
         else:

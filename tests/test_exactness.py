@@ -144,28 +144,25 @@ def test_auto_equals_brute_force(family, seed):
     check_against_brute_force(world, explainer, meets, max_levers, penalty)
 
 
-def check_against_brute_force(world, explainer, meets, max_levers, penalty, people=4):
+def check_against_brute_force(
+    world, explainer, meets, max_levers, penalty, people=4, as_stored=lambda rows: rows
+):
+    """The exact search, with no help from the others, gives the oracle's status and objective."""
     assert "Search: exact" in repr(explainer)
-    rows = pd.concat([world.X[~meets(world.X)].head(people), world.X.tail(1)])
-    with (
-        patch("acbfi.search.solving._search"),
-        patch("acbfi.search.solving._prove_by_listing"),
-    ):  # no other help
-        plans = explainer.prescribe_many(rows)
+    rows = pd.concat([world.X[~meets(as_stored(world.X))].head(people), world.X.tail(1)])
+    with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
+        plans = explainer.prescribe_many(as_stored(rows))
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
-        best, met = (
-            world.best(row, meets, max_levers, penalty),
-            meets(row)[0] and world.passes_policy(row, row)[0],
-        )
+        best = world.best(row, lambda rows: meets(as_stored(rows)), max_levers, penalty)
+        met = meets(as_stored(row))[0] and world.passes_policy(row, row)[0]
         assert plan.status == ("already_met" if met else "optimal" if best < np.inf else "infeasible"), i
         assert plan.bound == pytest.approx(best, abs=1e-7)
         if plan.success:
             assert plan.cost + penalty * len(plan.actions) == pytest.approx(best, abs=1e-7)
             assert meets(plan.counterfactual)[0]
-            assert all(
-                value in world.options(name, row[name].iloc[0]) for name, value in plan.actions.items()
-            )
+            actions = {name: value for name, value in plan.actions.items() if name in as_stored(row)}
+            assert all(value in world.options(name, row[name].iloc[0]) for name, value in actions.items())
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")

@@ -11,6 +11,7 @@ from sklearn.svm import SVC, SVR
 from test_exactness import make_world
 
 from acbfi import Domain, Explainer, Lever, datasets
+from acbfi.search.general.refining import General
 
 KINDS = ["binary", "multiclass", "interval", "flat", "challenged"]
 SQUARE = pd.DataFrame(np.random.default_rng(0).integers(0, 101, (400, 4)), columns=list("abcd"))
@@ -46,9 +47,10 @@ def test_plans_follow_the_rules_and_come_close_to_brute_force(kind):
     for seed in range(4):
         world, explainer, meets = make_case(kind, seed)
         rows = world.X[~meets(world.X)].head(2)
-        for i, plan in enumerate(explainer.prescribe_many(rows)):
+        for i, plan in enumerate(explainer.prescribe_many(rows, General())):
             row = rows.iloc[[i]]
-            best = world.best(row, meets, 2, 0.5)
+            best, proved = world.best(row, meets, 2, 0.5), explainer.prescribe(row)
+            assert proved.status in ("optimal", "infeasible") and proved.bound == pytest.approx(best)
             assert plan.success == (best < np.inf) and plan.status != "optimal" and plan.evaluations <= 1500
             if plan.success:
                 after, cost = world.play(row, [plan.actions])

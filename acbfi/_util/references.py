@@ -52,6 +52,9 @@ def _read_field(context: Any, builder: Any, reference: _Reference, pointer: Any,
 
 
 def _take_reference(typing_context: Any, target: Any) -> Any:
+    if target == types.none:  # so that an argument which may be `None` can be passed on as it is
+        return target(target), lambda context, *_: context.get_dummy_value()
+
     def on_the_stack(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return cgutils.alloca_once_value(builder, arguments[0])
 

@@ -14,6 +14,7 @@ import numpy as np
 from .._util.arrays import Floats
 from ..problem import Problem
 from ..search.checkers import Box, BoxChecker, Prover, Sampler, can_prove, corners_of
+from ..search.overshoots import overshoot_boxes
 
 # %% ../../nbs/internals/09_plans/01_ranges.ipynb #d15a7e2a
 _ROUNDS = (0.25, 1.0, np.inf)  # How far a side may have grown, in scales
@@ -32,10 +33,16 @@ def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floa
 
 
 def _grow(checker: BoxChecker, problem: Problem, x: Floats, actions: Floats, ranked: list[int]) -> Box:
-    box = np.array([actions, actions])
-    open_sides = {
-        (j, end): values for j in ranked for end, values in enumerate(_outward(problem, x, actions, j))
-    }
+    box, tolerated, open_sides = (
+        np.array([actions, actions]),
+        overshoot_boxes(problem, x[None], actions[None])[0],
+        {},
+    )
+    for j in ranked:
+        for end, values in enumerate(_outward(problem, x, actions, j)):
+            # The tolerance is known to hold, but its end needn't be a round value, so only its steps are shown.
+            count = np.count_nonzero((values >= tolerated[0, j]) & (values <= tolerated[1, j]))
+            box[end, j], open_sides[j, end] = values[count - 1] if count else actions[j], values[count:]
     for distance in _ROUNDS if len(ranked) > 1 else _ROUNDS[-1:]:
         for (j, end), values in open_sides.items():
             within = values[np.abs(values - actions[j]) <= distance * problem.features.each[j].profile.scale]

@@ -30,10 +30,11 @@ _CHILD = np.dtype(
         *[(name, "f8") for name in ("factor", "low", "high")],
     ]
 )
-# A slope, or a table of `size` effects in `numbers`. For trees, each is one of the estimator's columns.
+# A slope, or a table in `numbers` of `size` labels and then their effects. For trees, each edge is one of the
+# estimator's columns: a number, or the indicator of `label`.
 _EDGE = np.dtype(
-    [(name, "i8") for name in ("parent", "table", "size", "logged", "label")]
-    + [(name, "f8") for name in ("slope", "centre", "if_missing")]
+    [(name, "i8") for name in ("parent", "table", "size", "logged")]
+    + [(name, "f8") for name in ("label", "slope", "centre", "if_missing")]
 )
 
 
@@ -76,29 +77,41 @@ def _edges(
 ) -> list[tuple[float, ...]]:
     "One edge per parent. A category's effects are appended to `numbers`."
     edges = []
-    for parent, numeric, centre, own in zip(
-        design.parents, design.numeric, design.centres, design.split(weights), strict=True
+    for parent, labels, centre, own in zip(
+        design.parents, design.labels, design.centres, design.split(weights), strict=True
     ):
         edges.append(
-            (parent, len(numbers), 0 if numeric else len(own), parent in logged, -1, own[0], centre[0], 0)
+            (
+                parent,
+                len(numbers),
+                0 if labels is None else len(labels),
+                parent in logged,
+                0,
+                own[0],
+                centre[0],
+                0,
+            )
         )
-        numbers.extend([] if numeric else own - own @ centre)
+        numbers.extend([] if labels is None else [*labels, *(own - own @ centre)])
     return edges
 
 
-def _tree_columns(mechanism: Custom) -> list[tuple[float, ...]]:
+def _tree_columns(mechanism: Custom, numbers: list[float]) -> list[tuple[float, ...]]:
     "The columns of `Custom.inputs`: raw numbers, or the centred design if any parent is a category."
-    design = mechanism.design
+    design, columns = mechanism.design, []
     if all(design.numeric):
         return [
-            (j, 0, 0, 0, -1, 0, 0, typical)
+            (j, 0, 0, 0, 0, 0, 0, typical)
             for j, typical in zip(design.parents, mechanism.typical, strict=True)
         ]
-    return [
-        (j, 0, 0 if numeric else len(centres), 0, -1 if numeric else label, 0, centre, 0)
-        for j, numeric, centres in zip(design.parents, design.numeric, design.centres, strict=True)
-        for label, centre in enumerate(centres)
-    ]
+    for j, labels, centres in zip(design.parents, design.labels, design.centres, strict=True):
+        own = [] if labels is None else labels.tolist()
+        columns += [
+            (j, len(numbers), len(own), 0, label, 0, centre, 0)
+            for label, centre in zip(own or [0], centres, strict=True)
+        ]
+        numbers.extend(own)
+    return list(columns)
 
 
 def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> GraphArrays:
@@ -125,7 +138,7 @@ def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> Gra
             form, start = _FORMULA, len(formulas)
             formulas.append(mechanism.term)
         elif (trees := mechanism.trees) is not None:
-            edges += _tree_columns(mechanism)
+            edges += _tree_columns(mechanism, numbers)
             form, start, count = _TREES, sum(len(roots) for _, roots in forests), len(trees.roots)
             factor = trees.link.scale
             forests.append((trees.nodes, trees.roots))
@@ -144,9 +157,17 @@ def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> Gra
 
 # %% ../../nbs/internals/05_scm/04_following.ipynb #b8c7e473
 @inner_kernel
+def _place_of(edge: Any, numbers: Floats, label: float) -> int:
+    "Where `label` is in the edge's table, or -1 if it is a gap or a new one."
+    place = count_upto(numbers, edge.table, edge.table + edge.size, label) - 1
+    return place if place >= edge.table and numbers[place] == label else -1
+
+
+@inner_kernel
 def _effect(edge: Any, numbers: Floats, value: float) -> float:
     if edge.size:
-        return float(numbers[edge.table + int(value)]) if value < edge.size else 0.0
+        place = _place_of(edge, numbers, value)
+        return float(numbers[place + edge.size]) if place >= 0 else 0.0
     return 0.0 if np.isnan(value) else float(edge.slope * (value - edge.centre))
 
 
@@ -160,11 +181,13 @@ def _mean(graph: GraphArrays, first: int, last: int, x: Floats) -> float:
 
 @inner_kernel
 def _effects(edge: Any, numbers: Floats, low: float, high: float) -> tuple[float, float]:
-    "The least and the most effect of a category's codes from `low` to `high`."
-    least, most = np.inf, -np.inf
-    for code in range(int(low), int(high) + 1):
-        effect = _effect(edge, numbers, float(code))
-        least, most = min(least, effect), max(most, effect)
+    "The least and the most effect of a category's labels from `low` to `high`."
+    first, last, stop = _effect(edge, numbers, low), _effect(edge, numbers, high), edge.table + edge.size
+    least, most = min(first, last), max(first, last)
+    for place in range(
+        count_upto(numbers, edge.table, stop, low), count_upto(numbers, edge.table, stop, high)
+    ):
+        least, most = min(least, numbers[place + edge.size]), max(most, numbers[place + edge.size])
     return least, most
 
 
@@ -250,13 +273,12 @@ def _trees(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) -
     child, column_lows, column_highs = graph.children[j], graph.scratch[0], graph.scratch[1]
     for k, edge in enumerate(graph.edges[child.first_edge : child.last_edge]):
         low, high = lows[edge.parent], highs[edge.parent]
-        unknown = np.isnan(x[edge.parent]) or edge.size and low >= edge.size
+        unknown = np.isnan(x[edge.parent])
         if edge.size:
-            may_be_new = high >= edge.size  # a new label counts as typical, which lies between 0 and 1
-            low, high = (
-                1.0 if low == edge.label == high else 0.0,
-                1.0 if low <= edge.label <= high or may_be_new else 0.0,
-            )
+            may_be_new = min(_place_of(edge, graph.numbers, low), _place_of(edge, graph.numbers, high)) < 0
+            unknown |= may_be_new and low == high  # a new label counts as typical, which lies between 0 and 1
+            surely, maybe = low == edge.label == high, low <= edge.label <= high or may_be_new
+            low, high = 1.0 if surely else 0.0, 1.0 if maybe else 0.0
         column_lows[k] = edge.if_missing if unknown else low - edge.centre
         column_highs[k] = edge.if_missing if unknown else high - edge.centre
     least = most = 0.0

@@ -28,13 +28,17 @@ class Design:
 
     parents: list[int]
     centres: list[Floats]  # A number's mean, or each label's share
-    numeric: list[bool]
+    labels: list[Floats | None]  # A category's values in the matrix, in order; `None` for a number
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [labels is None for labels in self.labels]
 
     def __call__(self, X: Floats) -> Floats:
         blocks = []
-        for j, centre, numeric in zip(self.parents, self.centres, self.numeric, strict=True):
-            block = _expand(X[:, j], numeric, len(centre))
-            known = ~np.isnan(X[:, j]) if numeric else np.asarray(block.any(axis=1))
+        for j, centre, labels in zip(self.parents, self.centres, self.labels, strict=True):
+            block = _expand(X[:, j], labels)
+            known = ~np.isnan(X[:, j]) if labels is None else np.asarray(block.any(axis=1))
             blocks.append(np.where(known[:, None], block - centre, 0.0))
         return np.hstack(blocks)
 
@@ -43,20 +47,29 @@ class Design:
         return np.split(weights, np.cumsum([len(centre) for centre in self.centres])[:-1])
 
 
-def _expand(values: Floats, numeric: bool, width: int) -> Floats:
-    return values[:, None] if numeric else np.asarray(values[:, None] == np.arange(width), dtype=np.float64)
+def _expand(values: Floats, labels: Floats | None) -> Floats:
+    return values[:, None] if labels is None else np.asarray(values[:, None] == labels, dtype=np.float64)
+
+
+def _labels_of(feature: Feature) -> Floats | None:
+    if not isinstance(feature.column, Numbers):
+        return np.arange(len(feature.column.labels), dtype=np.float64)
+    few = feature.profile.few
+    return np.sort(few) if feature.kind == "category" and few is not None else None
 
 
 def width_of(feature: Feature) -> int:
-    return 1 if isinstance(feature.column, Numbers) else len(feature.column.labels)
+    "How many columns a parent takes."
+    labels = _labels_of(feature)
+    return 1 if labels is None else len(labels)
 
 
 def design_of(features: Features, parents: list[int], X: Floats) -> Design:
     "The design for `parents`, centred on the complete rows `X`."
-    numeric = [isinstance(features.each[j].column, Numbers) for j in parents]
-    widths = [width_of(features.each[j]) for j in parents]
-    blocks = zip(parents, numeric, widths, strict=True)
-    return Design(parents, [_expand(X[:, j], n, width).mean(axis=0) for j, n, width in blocks], numeric)
+    labels = [_labels_of(features.each[j]) for j in parents]
+    return Design(
+        parents, [_expand(X[:, j], own).mean(axis=0) for j, own in zip(parents, labels, strict=True)], labels
+    )
 
 # %% ../../nbs/internals/05_scm/01_forms.ipynb #168c1ada
 NO_LEVELS: Floats = np.empty(0)

@@ -30,6 +30,7 @@ from acbfi.scm.forms import (
     width_of,
     with_logs,
 )
+from ..table.binding import bind
 from ..table.columns import Numbers
 from ..table.features import Feature, Features
 
@@ -159,8 +160,8 @@ def _fit_custom(features: Features, child: int, design: Design, X: Floats, given
     if estimator and not classifier and not isinstance(feature.column, Numbers):
         raise ValueError(f"{feature.name!r} is a category, so its mechanism must have predict_proba.")
     typical = [
-        np.sort(X[:, j])[len(X) // 2] if numeric else centre.argmax()
-        for j, numeric, centre in zip(design.parents, design.numeric, design.centres, strict=True)
+        np.sort(X[:, j])[len(X) // 2] if labels is None else labels[centre.argmax()]
+        for j, labels, centre in zip(design.parents, design.labels, design.centres, strict=True)
     ]
     levels = np.unique(y) if _is_discrete(feature) or classifier else NO_LEVELS
     function, raw = clone(given) if estimator else given, hasattr(given, "steps") or not estimator
@@ -209,7 +210,11 @@ def fit_mechanism(features: Features, X: Floats, child: int, parents: list[int],
 
 def given_mechanisms(features: Features, X: Floats, domain: Domain) -> dict[int, Any]:
     "What the domain says of each child's mechanism, by position."
-    return {features.schema.position(name): mechanism for name, mechanism in domain.mechanisms.items()}
+    position = features.schema.position
+    formulas = {
+        position(name): bind(text, features, X, condition=False) for name, text in domain.formulas.items()
+    }
+    return formulas | {position(name): mechanism for name, mechanism in domain.mechanisms.items()}
 
 
 def fit_mechanisms(
@@ -217,6 +222,7 @@ def fit_mechanisms(
 ) -> dict[int, Mechanism]:
     "Every child's mechanism, by position, with parents before their children."
     schema, fitted = features.schema, {}
+    # An edge may name one dummy column, which stands for its feature.
     edges = [tuple(schema.names[schema.position(name)] for name in edge) for edge in domain.all_edges]
     for name in causal_order((parent, child) for parent, child in edges):
         if parents := list(dict.fromkeys(schema.position(p) for p, child in edges if child == name)):

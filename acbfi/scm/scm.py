@@ -81,6 +81,7 @@ class SCM:
         actions: Mapping[Name, Any],  # For each feature, one value or one per row; a gap leaves a row alone
     ) -> pd.DataFrame:
         "The rows as they would be after `actions`."
+        rows = rows if isinstance(rows, pd.Series | Mapping | list | np.ndarray) else as_frame(rows, "rows")
         read = self._read(rows)
         A = np.full(read.X.shape, np.nan)
         for name, values in actions.items():

@@ -19,6 +19,7 @@ from ..conditions import ModelCondition, together
 from ..models.model import Verdict
 from ..models.scoring import why_refused
 from ..problem import Problem
+from .overshoots import check_overshoots
 from .results import ResultArrays, Status, blank_results
 from ..table.schema import Rows
 
@@ -33,14 +34,12 @@ class Assessment:
     after: Floats
     cost: Floats  # Infinite if the actions aren't allowed together
     verdicts: list[Verdict]  # One for each of the problem's aims
+    holds: Flags  # It is allowed, meets the goal, and still does when overshot within the tolerance
+    refused_ties: dict[int, Floats]  # By row: the near ties among its overshoots that the real model refused
 
     @property
     def score(self) -> Floats:
         return self.verdicts[0].score
-
-    @property
-    def holds(self) -> Flags:
-        return np.asarray(together(self.verdicts).met & np.isfinite(self.cost))
 
     @property
     def refused(self) -> Flags:
@@ -78,17 +77,24 @@ class Assessment:
             return self.why_not_allowed(i)
         if self.refused[i]:
             return self.why_refused(i)
-        if stated := self.unmet(i, "policy"):
+        if stated := self.unmet(i, "policy", "plausibility"):
             return f"It fails {joined(stated)}."
         if not self.verdicts[0].met[i]:
             return f"The model misses the goal ({self.problem.goal}), with a score of {brief(float(self.score[i]), 3)}."
-        return f"The model accepts it, but not {joined(self.unmet(i, 'challenger'))}."
+        if challengers := self.unmet(i, "challenger"):
+            return f"The model accepts it, but not {joined(challengers)}."
+        return f"It holds as it is, but not if it is overshot by up to {self.problem.tolerance:g} scales."
 
 
 def assess(problem: Problem, X: Floats, A: Floats) -> Assessment:
     "Take the actions `A` from the rows `X`, and ask every condition."
     Y, cost = problem.apply(X, A)
-    return Assessment(problem, X, A, Y, cost, [aim.judge(problem.schema, X, Y) for aim in problem.aims])
+    verdicts, refused_ties = [aim.judge(problem.schema, X, Y) for aim in problem.aims], {}
+    holds = together(verdicts).met & np.isfinite(cost)
+    if problem.tolerance and len(plans := np.flatnonzero(holds & ~np.isnan(A).all(axis=1))):
+        holds[plans], ties = check_overshoots(problem, X[plans], A[plans])
+        refused_ties = {int(plans[i]): signatures for i, signatures in ties.items()}
+    return Assessment(problem, X, A, Y, cost, verdicts, holds, refused_ties)
 
 # %% ../../nbs/internals/08_search/02_acceptance.ipynb #2fc69ff1
 def _assess_with_people(
@@ -127,7 +133,7 @@ def accept_first(
     results.status[people] = Status.found
 
     surprising = assessed.refused
-    surprising[len(X) :] |= np.isinf(assessed.cost[len(X) :])
+    surprising |= np.isinf(assessed.cost) | together(assessed.verdicts).met & ~assessed.holds
     for aim, verdict in zip(problem.aims, assessed.verdicts, strict=True):
         if check_copies and isinstance(aim, ModelCondition) and aim.copy:
             surprising |= ~aim.copy.agrees(assessed.after, verdict.score)

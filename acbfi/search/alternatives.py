@@ -11,17 +11,50 @@ from dataclasses import replace
 import numpy as np
 
 from .._util.arrays import Floats
+from ..domain.lever import Lever
 from ..problem import Problem
 from .results import ResultArrays, Status
 from .solving import solve
 
-# %% ../../nbs/internals/08_search/10_alternatives.ipynb #fa5b2fc3
+# %% ../../nbs/internals/08_search/10_alternatives.ipynb #d1490027
+_TOKEN_SHARE = 0.25
+
+
+def _repeated_work(
+    problem: Problem, plan: ResultArrays, earlier: list[ResultArrays]
+) -> tuple[int, float] | None:
+    "If `plan` is an earlier one's work plus a token: the lever that does most of it, and half of its move."
+    limits, distance = (
+        problem.features.limits,
+        np.where(plan.acted[0], np.abs(plan.after[0] - plan.before[0]), 0),
+    )
+    work = limits["unit"] * np.where(limits["flat"], distance > 0, distance)
+    for other in earlier:
+        shared = np.where(other.acted[0], work, 0)
+        if shared.sum() > (1 - _TOKEN_SHARE) * work.sum():
+            j = int(shared.argmax())
+            return j, min(distance[j], abs(other.after[0, j] - other.before[0, j])) / 2
+    return None
+
+
+def _next_plan(problem: Problem, x: Floats, earlier: list[ResultArrays]) -> ResultArrays:
+    problem = replace(problem, banned=np.vstack([plan.acted for plan in earlier]))
+    while True:
+        plan = solve(problem, x[None], explain=False)
+        if not plan.success[0] or (repeated := _repeated_work(problem, plan, earlier)) is None:
+            return plan
+        feature, half = problem.features.each[repeated[0]], repeated[1]
+        if problem.features.limits["flat"][repeated[0]] or half < (feature.lever.min_change or problem.slack):
+            problem = problem.limited([feature.name], {})
+        else:
+            problem = problem.limited([], {feature.name: Lever(max_change=half)})
+
+
 def alternatives_for(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
-    "Up to `most` plans for the person `x`, cheapest first."
+    "Up to `most` plans for the person `x`, the cheapest first."
     plans = [solve(problem, x[None])]
     while len(plans) < most and plans[-1].acted.any():
-        problem = replace(problem, banned=np.vstack([plan.acted for plan in plans]))
-        plan = solve(problem, x[None], explain=False)
+        plan = _next_plan(problem, x, plans)
         if not plan.success[0]:
             break
         if plan.status[0] == Status.optimal:  # among the plans that are left, not among all

@@ -37,8 +37,8 @@ def conditions_in_the_way(
     failing = _broken(problem, problem.of_kind("policy"), X, X)
     notes = [f"This row fails {joined(names)}." if names else "" for names in failing]
     people = np.arange(len(X))
-    for kinds in (("rule",), ("rule", "policy")):
-        if solve is None or not len(people) or not problem.of_kind(kinds[-1]):
+    for kinds in (("rule",), ("policy", "plausibility", "rule")):
+        if solve is None or not len(people) or not problem.of_kind(*kinds[:2]):
             continue
         dropped = problem.of_kind(*kinds)
         results = solve(problem.without(dropped), X[people])
@@ -55,14 +55,20 @@ def best_score_note(score: float) -> str:
 
 
 def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
-    "Sentences on the levers that the person `x` can't use, for a gap or a special code."
+    "Sentences on the levers that the person `x` can't use, for a gap or for something that was assumed of the column."
     features, notes = problem.features, []
     if gaps := [problem.schema.names[j] for j in features.levers if np.isnan(x[j])]:
         notes.append(f"No plan may set {listing(gaps)}, which this row lacks.")
     known = features.without_codes(x)
-    for j in (j for j in features.levers if np.isnan(known[j]) and not np.isnan(x[j])):
-        name, value = problem.schema.names[j], problem.schema.columns[j].value(x[j])
-        notes.append(
-            f"No plan may set {name!r}, whose {brief(value)} is read as a special code; Lever(codes=) overrides that."
-        )
+    for j in (j for j in features.levers if not np.isnan(x[j])):
+        feature, value = features.each[j], brief(problem.schema.columns[j].value(x[j]))
+        if np.isnan(known[j]):
+            notes.append(
+                f"No plan may set {feature.name!r}, whose {value} is read as a special code. "
+                "Lever(codes=) overrides that."
+            )
+        elif not feature.lever.given.keys() - {"weight", "order", "codes"} and not any(
+            map(len, features.moves(j, x[j]))
+        ):
+            notes += [f"No plan may set {feature.name!r}.", *feature.assumptions]
     return notes

@@ -15,6 +15,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
 from ..problem import Problem
+from .overshoots import FEW_POINTS, MANY_POINTS, survives_samples
 
 # %% ../../nbs/internals/08_search/03_rounds.ipynb #c58a6e33
 class Proposal(NamedTuple):
@@ -91,6 +92,10 @@ def _answer(problem: Problem, X: Floats, A: Floats) -> Tried:
     tried.score[allowed], tried.met[allowed], tried.progress[allowed] = problem.judge(
         Y[allowed], problem.careful, X[allowed]
     )
+    if problem.tolerance and len(met := np.flatnonzero(tried.met)):
+        tried.met[met] = survives_samples(
+            problem, X[met], A[met], MANY_POINTS if problem.careful else FEW_POINTS
+        )
     return tried
 
 

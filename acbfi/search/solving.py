@@ -16,16 +16,18 @@ from .._util.names import unknown
 from ..diagnosis.effects import batch_size
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem
-from .acceptance import accept_first
+from .acceptance import accept_first, assess
 from .baselines import UNTARGETED, ShapTargeted, Wachter
 from .beam import Beam
+from .checkers import remember_refused
+from .exact.holding import MOST_TIES
 from .exact.proof import NEAR_TIES, exact_search
 from .general.refining import General
 from .hints import hints, people_per_climb
 from .listing import MOST_PLANS, plans_under
 from .obstacles import best_score_note, conditions_in_the_way, unmovable_notes
 from .results import ResultArrays, Status, blank_results
-from .rounds import Search
+from .rounds import Proposal, Search
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #50e74fe4
 METHODS: dict[str, Search | None] = {
@@ -74,11 +76,23 @@ def _search(problem: Problem, results: ResultArrays, people: Ints, search: Searc
 _ROOMS = (1, 16, 256)  # Multiples of the usual workspace, tried in turn
 
 
-def _prove(problem: Problem, results: ResultArrays, people: Ints, rooms: tuple[int, ...] = _ROOMS) -> None:
+def _refused_ties(problem: Problem, X: Floats, proposal: Proposal, people: Ints, refused: Floats) -> Ints:
+    "Note the near ties that the real model refuses among these `people`'s overshoots. Who has any new ones."
+    theirs, learnt = np.isin(proposal.who, people), set()
+    who = proposal.who[theirs]
+    for i, signatures in assess(problem, X[who], proposal.actions[theirs]).refused_ties.items():
+        if remember_refused(refused[who[i]], signatures):
+            learnt.add(who[i])
+    return np.array(sorted(learnt), dtype=np.int64)
+
+
+def _prove(
+    problem: Problem, results: ResultArrays, people: Ints, refused: Floats, rooms: tuple[int, ...] = _ROOMS
+) -> None:
     cells = 2 * NEAR_TIES * rooms[0] * results.before.shape[1]
     for batch in (people[chunk] for chunk in chunks(len(people), rows_in_budget(cells))):
-        X, old = results.before[batch], results.take(batch)
-        proposal, proof = exact_search(problem, X, rooms[0])
+        X, old, ties = results.before[batch], results.take(batch), refused[batch]
+        proposal, proof = exact_search(problem, X, rooms[0], ties)
         new, trusted = accept_first(problem, X, proposal.who, proposal.actions, check_copies=True)
         new.evaluations[:] += proposal.evaluations + old.evaluations
         new.bound[:] = np.where(
@@ -89,8 +103,14 @@ def _prove(problem: Problem, results: ResultArrays, people: Ints, rooms: tuple[i
         # A retry that runs out of work mustn't lose the plan that an earlier try found.
         kept = new.objective(problem) <= old.objective(problem)
         results.put(batch[kept], new.take(kept))
+        if problem.tolerance and not trusted.all():
+            again = _refused_ties(problem, X, proposal, np.flatnonzero(~trusted), ties)
+            refused[batch] = ties
+            _prove(problem, results, batch[again], refused, rooms)
         if rooms[1:]:
-            _prove(problem, results, batch[new.undecided & proof.needs_more_memory & trusted], rooms[1:])
+            _prove(
+                problem, results, batch[new.undecided & proof.needs_more_memory & trusted], refused, rooms[1:]
+            )
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #bdfafbc2
 def _prove_by_listing(problem: Problem, results: ResultArrays, people: Ints) -> None:
@@ -145,14 +165,19 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     "Accepted results for the rows `X`. A `search` of `None` is the default one."
     results, reached = blank_results(X), np.full(len(X), np.nan)
     provable = problem.known(X) if search is None and not problem.why_not_exact else np.zeros(len(X), bool)
-    _prove(problem, results, np.flatnonzero(provable))
+    _prove(
+        problem,
+        results,
+        np.flatnonzero(provable),
+        np.full((len(X), MOST_TIES if problem.tolerance else 0), np.nan),
+    )
     if not provable.all():
         results.put(~provable, accept_first(problem, X[~provable])[0])
     for i in np.flatnonzero(results.undecided):
         if not any(len(side) for j in problem.features.levers for side in problem.features.moves(j, X[i, j])):
             results.status[i], results.note[i] = Status.infeasible, "No lever can be moved."
     _search(problem, results, np.flatnonzero(results.undecided), search or General(), reached)
-    if search is None:
+    if search is None and not problem.tolerance:  # no list has every overshoot
         _prove_by_listing(problem, results, np.flatnonzero(results.undecided))
     if explain and not results.success.all():
         _explain_failures(problem, results, reached, with_hints=search is None)

@@ -98,7 +98,8 @@ def _conditions(problem: Problem) -> tuple[Any, list[tuple[Margin, int]], Progra
             reads.append(np.isin(np.arange(d), term.inputs()))
             program = -1 if _is_one_margin(requirement.term) else len(terms)
             terms += [term] if program >= 0 else []
-            records.append((first, len(sums), program, first == len(sums), condition.kind == "challenger"))
+            can_wait = condition.kind in ("challenger", "plausibility")
+            records.append((first, len(sums), program, first == len(sums), can_wait))
     return np.array(records, _CONDITION), sums, compile_terms(terms), np.array(reads).reshape(-1, d)
 
 

@@ -14,16 +14,19 @@ from ..._util.arrays import Flags, Floats, kernel_ready, rows_in_budget
 from ..._util.kernels import inner_kernel, kernel
 from ..._util.references import by_reference
 from ...problem import Problem
-from .arrays import SearchArrays, levels_for, search_arrays
-from .bounds import BoxWorkspace, box_workspace
-from .boxes import try_point
-from .leaves import ReachableLeaves, reachable_leaves
+from .arrays import levels_for, search_arrays
+from .bounds import box_workspace
+from .boxes import BoxSearch
+from .holding import holding_workspace
+from .leaves import reachable_leaves
 from acbfi.search.exact.points import (
     STATE,
+    SURE,
     Candidates,
-    PersonArrays,
     may_go_on,
     person_arrays,
+    rate_point,
+    record_candidate,
     start_person,
 )
 from .sets import SetStack, search_sets, set_stack
@@ -35,21 +38,16 @@ _FIRST_CEILING = 0.5  # Above the penalty of one action
 _DOUBLINGS = 3  # After these, the ceiling is lifted
 
 
-class _Search(NamedTuple):
-    arrays: SearchArrays
-    person: PersonArrays
-    reach: ReachableLeaves
-    boxes: BoxWorkspace
-    stack: SetStack
-
-
 @inner_kernel
-def _search_person(search: _Search, candidates: Candidates) -> None:
-    arrays, person, boxes, state = search.arrays, search.person, search.boxes, search.person.state[0]
+def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
+    arrays, person, boxes, candidates = search.arrays, search.person, search.boxes, search.candidates
+    state = person.state[0]
     state.budget, state.proved, state.dropped_tie_cost = np.inf, 0.0, np.inf
-    state.work = state.points = state.needs_more_memory = 0
-    boxes.actions[:] = np.nan
-    try_point(arrays, person, boxes, candidates, 0.0)  # doing nothing
+    state.work, state.points, state.needs_more_memory = 0, 1, False
+    candidates.objective[:], candidates.signature[:], boxes.actions[:] = np.inf, SURE, np.nan
+    failed, signature = rate_point(arrays, person)  # of doing nothing
+    if failed < 0:
+        record_candidate(person, candidates, boxes.actions, np.float64(0), signature)
     ceiling = first_ceiling = arrays.penalty + _FIRST_CEILING
     while state.proved < min(candidates.objective[0], state.dropped_tie_cost):
         state.budget, state.must_restart = (
@@ -58,7 +56,7 @@ def _search_person(search: _Search, candidates: Candidates) -> None:
         )
         for size in range(1, len(boxes.chosen) + 1):
             if size * arrays.penalty < state.budget - arrays.slack and may_go_on(person):
-                search_sets(arrays, person, search.reach, boxes, search.stack, candidates, size)
+                search_sets(search, stack, space, size)
         if may_go_on(person):
             state.proved = min(ceiling, candidates.objective[0], state.dropped_tie_cost)
             ceiling = 2 * ceiling if ceiling < 2**_DOUBLINGS * first_ceiling else np.inf
@@ -66,20 +64,36 @@ def _search_person(search: _Search, candidates: Candidates) -> None:
             return
 
 
+class _People(NamedTuple):
+    "What the search reads and writes for each person."
+
+    rows: Floats
+    known: Floats
+    levels: Floats
+    refused: Floats  # The signatures of near ties among overshoots that the real model has refused
+    found: Candidates
+    states: Any
+
+
 @kernel
-def _search_people(
-    workspace: _Search, X: Floats, known: Floats, levels: Floats, everyone: Candidates, states: Any
-) -> int:
-    "Search for each row until one person's limit of work is done, so that an interrupt gets through. How many."
-    search, state, work = by_reference(workspace), workspace.person.state[0], 0
-    for i in range(len(X)):
-        candidates = Candidates(everyone.objective[i], everyone.signature[i], everyone.actions[i])
-        start_person(search.arrays, search.person, X[i], known[i], levels[i])
-        _search_person(search, by_reference(candidates))
-        states[i], work = state, work + state.work
+def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people: _People, start: int) -> int:
+    "Search from person `start` until one limit of work is done, so that an interrupt gets through. Who is next."
+    search, stack, space = by_reference(workspace), by_reference(sets), by_reference(overshoots)
+    state, own, found, work = workspace.person.state[0], workspace.candidates, people.found, 0
+    for i in range(start, len(people.rows)):
+        start_person(search.arrays, search.person, people.rows[i], people.known[i], people.levels[i])
+        if overshoots is not None:
+            for k, signature in enumerate(people.refused[i]):
+                overshoots.refused[k] = signature
+        _search_person(search, stack, space)
+        for place, objective in enumerate(own.objective):
+            found.objective[i, place] = objective
+            for m in range(own.actions.shape[1] if objective < np.inf else 0):
+                found.actions[i, place, m] = own.actions[place, m]
+        people.states[i], work = state, work + state.work
         if work >= state.work_limit:
             return i + 1
-    return len(X)
+    return len(people.rows)
 
 # %% ../../../nbs/07_exact_search.ipynb #94f3b393
 NEAR_TIES, LEAVES = 8, 100_000  # Room for each, at first
@@ -95,32 +109,45 @@ class Proof(NamedTuple):
     needs_more_memory: Flags  # More room might prove more
 
 
-def _workspace(problem: Problem, room: int) -> _Search:
+def _candidates(shape: tuple[int, ...], movers: int) -> Candidates:
+    return Candidates(np.empty(shape), np.empty(shape), np.empty((*shape, movers)))
+
+
+def _workspace(problem: Problem, room: int) -> BoxSearch:
     arrays, size = (
         search_arrays(problem).copy(),
         max(1, min(problem.max_levers, len(problem.features.levers))),
     )
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
     leaves = min(room * min(len(arrays.nodes) + _SPARE_LEAVES, LEAVES), most)
-    person, boxes = person_arrays(arrays), box_workspace(arrays, size, leaves)
+    person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * room,), len(arrays.movers))
     person.state["work_limit"] = WORK_LIMIT
-    return _Search(arrays, person, reachable_leaves(arrays, size, leaves), boxes, set_stack(arrays, boxes))
+    reach, boxes = reachable_leaves(arrays, size, leaves), box_workspace(arrays, size, leaves)
+    return BoxSearch(arrays, person, reach, boxes, candidates)
 
 
 def exact_search(
     problem: Problem,
     X: Floats,  # Rows that the fast copies know
     room: int = 1,  # Multiplies the space for leaves and near ties
+    refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
 ) -> tuple[Proposal, Proof]:
     "Each person's cheapest sure plan, after any cheaper near ties."
-    search, shape, done = _workspace(problem, room), (len(X), 1 + NEAR_TIES * room), 0
-    found = Candidates(np.full(shape, np.inf), np.zeros(shape), np.empty((*shape, len(search.arrays.movers))))
-    people = [kernel_ready(each) for each in (X, problem.features.without_codes(X), levels_for(problem, X))]
+    search, done = _workspace(problem, room), 0
+    stack = set_stack(search.arrays, search.boxes)
+    overshoots = holding_workspace(search.arrays, problem) if problem.tolerance else None
+    found = _candidates((len(X), len(search.candidates.objective)), len(search.arrays.movers))
+    inputs = (
+        X,
+        problem.features.without_codes(X),
+        levels_for(problem, X),
+        X[:, :0] if refused is None else refused,
+    )
+    rows, known, levels, refused = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     while done < len(X):
-        rows, known, levels = (each[done:] for each in people)
-        done += _search_people(
-            search, rows, known, levels, Candidates(*(a[done:] for a in found)), states[done:]
+        done = _search_people(
+            search, stack, overshoots, _People(rows, known, levels, refused, found, states), done
         )
 
     sure, dropped = found.objective[:, 0], states["dropped_tie_cost"]

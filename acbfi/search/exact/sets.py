@@ -15,9 +15,9 @@ from ..._util.kernels import count_upto, inner_kernel
 from ...conditions import is_banned
 from .arrays import SearchArrays
 from .bounds import BoxWorkspace
-from .boxes import may_hold, search_boxes
+from .boxes import BoxSearch, may_hold, search_boxes
 from .leaves import ReachableLeaves, collect_leaves, goes_up, list_moves, move_of, mover_of
-from .points import Candidates, PersonArrays, may_go_on, set_sum
+from .points import PersonArrays, may_go_on, set_sum
 
 # %% ../../../nbs/internals/08_search/06_exact/09_sets.ipynb #6fd56464
 _FRAME = np.dtype(
@@ -378,16 +378,9 @@ def _first_box(
 
 # %% ../../../nbs/internals/08_search/06_exact/09_sets.ipynb #bbc046de
 @inner_kernel
-def search_sets(
-    arrays: SearchArrays,
-    person: PersonArrays,
-    reach: ReachableLeaves,
-    boxes: BoxWorkspace,
-    stack: SetStack,
-    candidates: Candidates,
-    size: int,
-) -> None:
-    "Search every set of `size` moves that might beat the budget."
+def search_sets(search: BoxSearch, stack: SetStack, space: Any, size: int) -> None:
+    "Search every set of `size` moves that might beat the budget. `space` is for overshoots, or `None`."
+    arrays, person, reach, boxes = search.arrays, search.person, search.reach, search.boxes
     state, grid, is_new = person.state[0], arrays.grid, True
     depth: Any = np.int64(0)  # a plain 0 would have its own copy of each kernel compiled
     _first_frame(arrays, person, reach, boxes, stack, size)
@@ -419,4 +412,4 @@ def search_sets(
             _push_frame(stack, depth, piece, stop)
             depth, is_new = depth + 1, True
         elif _first_box(arrays, person, reach, boxes, stack, size, stop):
-            search_boxes(arrays, person, reach, boxes, candidates, size)
+            search_boxes(search, space, size)
