@@ -6,7 +6,6 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from acbfi import Domain, Lever, datasets
-from acbfi.suggest.suggest import suggest_domain
 
 
 def unrelated(width, rows=1000):
@@ -26,12 +25,12 @@ def unrelated(width, rows=1000):
 
 
 def test_unrelated_columns_are_left_alone():
-    assert suggest_domain(unrelated(120)) == Domain()
+    assert Domain.suggest(unrelated(120)) == Domain()
 
 
 @pytest.mark.parametrize("name", ["diabetes", "german_credit", "adult", "insurance", "breast_cancer"])
 def test_the_bundled_data_has_no_formulas_or_rules(name):
-    draft = suggest_domain(datasets.load(name).X)
+    draft = Domain.suggest(datasets.load(name).X)
     assert not (draft.formulas or draft.rules or draft.thermometer)
 
 
@@ -56,7 +55,7 @@ def test_a_planted_formula_is_found_among_gaps_and_exceptions(formula, stored):
     X = X.mask(np.random.default_rng(1).random(X.shape) < 0.03)
     if formula.count("x") < 3:
         X.loc[:2, "planted"] += 7
-    assert suggest_domain(X).formulas == {"planted": formula}
+    assert Domain.suggest(X).formulas == {"planted": formula}
 
 
 def test_codes_and_odd_names_survive_a_file(tmp_path):
@@ -65,11 +64,11 @@ def test_codes_and_odd_names_survive_a_file(tmp_path):
     X["open"] = rng.binomial(X.iloc[:, 0], 0.8)
     X["per account"] = (X["in"] / X.open).round(3)
     X.loc[:40, X.columns[0]] = -9
-    draft = suggest_domain(X)
+    draft = Domain.suggest(X)
     assert draft.formulas == {"per account": "`in` / open"} and draft.levers[X.columns[0]] == Lever(
         codes=[-9]
     )
-    assert "<b>" not in draft._repr_html_() and draft == suggest_domain(X[::-1])
+    assert "<b>" not in draft._repr_html_() and draft == Domain.suggest(X[::-1])
     draft.save(tmp_path / "draft.toml")
     assert Domain.load(tmp_path / "draft.toml") == draft
 
@@ -79,21 +78,21 @@ def test_dummies_are_grouped_and_an_implication_is_a_rule():
     X = pd.get_dummies(pd.DataFrame({"job": rng.choice(list("abc"), 600)})).assign(
         owner=rng.random(600) < 0.5
     )
-    draft = suggest_domain(X.assign(mortgage=X.owner & (rng.random(600) < 0.6)))
+    draft = Domain.suggest(X.assign(mortgage=X.owner & (rng.random(600) < 0.6)))
     assert draft == Domain(one_hot={"job": ["job_a", "job_b", "job_c"]}, rules=["mortgage <= owner"])
 
 
 def test_a_direction_needs_to_know_what_is_desired():
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 3)), columns=["pay", "debt", "noise"])
     model = LogisticRegression().fit(X, np.where(X.pay > X.debt, "good", "bad"))
-    assert suggest_domain(X, model, desired="good").levers == {"pay": Lever("up"), "debt": Lever("down")}
-    assert suggest_domain(X, model, desired="bad").levers == {"pay": Lever("down"), "debt": Lever("up")}
-    undirected = suggest_domain(X, model)
+    assert Domain.suggest(X, model, desired="good").levers == {"pay": Lever("up"), "debt": Lever("down")}
+    assert Domain.suggest(X, model, desired="bad").levers == {"pay": Lever("down"), "debt": Lever("up")}
+    undirected = Domain.suggest(X, model)
     assert not undirected.levers and "P(good) rises" in undirected.evidence.evidence[0]
     with pytest.raises(ValueError, match="pass the model"):
-        suggest_domain(X, desired="good")
+        Domain.suggest(X, desired="good")
 
 
 @pytest.mark.parametrize("X", [unrelated(9, rows=1), unrelated(3) * np.nan, pd.DataFrame({"a": list("xyz")})])
 def test_too_little_data_suggests_nothing(X):
-    assert suggest_domain(X) == Domain()
+    assert Domain.suggest(X) == Domain()
