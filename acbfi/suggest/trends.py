@@ -14,7 +14,7 @@ from .._util.arrays import Floats
 from ..problem import Problem
 
 # %% ../../nbs/internals/13_suggest/03_trends.ipynb #a62d510c
-_PEOPLE, _AGREEMENT, _LEAST_CHANGE = 200, 0.8, 0.05
+_PEOPLE, _AGREEMENT, _LEAST_CHANGE = 200, 0.8, 0.1
 _QUANTILES = 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98
 
 
