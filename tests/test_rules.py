@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from test_exactness import check_against_brute_force, make_world
 from xgboost import XGBClassifier
 
-from acbfi import Domain, Explainer, Lever
+from acbfi import Domain, Explainer, Lever, datasets
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 3)))
 # Among them are formulas that aren't monotone, that cross zero, and that have no value in part of a box.
@@ -206,3 +206,11 @@ def test_special_codes_are_seen_by_the_model_and_nothing_else():
 def test_a_bad_policy(policy, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Explainer(TREE, LOANS, DOMAIN, desired=True, policy=policy)
+
+
+@pytest.mark.parametrize("name", [name for name in datasets.NAMES if name != "loan"])
+def test_the_bundled_domains_fit_their_data(name):
+    data = datasets.load(name)
+    for domain in (data.domain, data.paper_domain):
+        explainer = Explainer(lambda rows: np.zeros(len(rows)), data.X, domain, desired=(0, None))
+        assert explainer.prescribe(data.X.iloc[0]).status == "already_met"
