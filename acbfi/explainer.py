@@ -6,6 +6,7 @@
 __all__ = ['Explainer']
 
 # %% ../nbs/08_explainer.ipynb #099a9157
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -69,6 +70,8 @@ class Explainer:
             tolerance,
             plausibility,
         )
+        self._policy = dict(policy or {})
+        self._plausibility = None if plausibility is None else float(plausibility)
 
     @property
     def _problem(self) -> Problem:
@@ -180,7 +183,15 @@ class Explainer:
             problem = problem.without_graph()
         numbers = problem.max_levers, problem.lever_penalty, problem.random_state, len(self.challengers)
         return problem, Settings(
-            problem.goal, search.name if search else "auto", *numbers, exclude, dict(levers or {})
+            problem.goal,
+            search.name if search else "auto",
+            *numbers,
+            exclude,
+            dict(levers or {}),
+            tolerance=problem.tolerance,
+            plausibility=self._plausibility,
+            policy=self._policy,
+            labels=getattr(self.domain, "labels", {}),
         )
 
     def _summary(self) -> list[str]:
@@ -196,6 +207,7 @@ class Explainer:
         return [
             f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
             f"Goal: {problem.goal}, in at most {counted(problem.max_levers, 'action')}.",
+            *_further_conditions(problem, self._policy, self._plausibility),
             f"Search: {search}.",
         ]
 
@@ -204,6 +216,23 @@ class Explainer:
 
     def _repr_html_(self) -> str:
         return html(*self._summary(), self.features.astype(object).map(_cell))
+
+# %% ../nbs/08_explainer.ipynb #e16c0258
+def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibility: float | None) -> list[str]:
+    "A line for each thing that a plan must satisfy beside the models."
+    lines = []
+    if policy:
+        lines.append(f"Policy: {'; '.join(f'{name} ({text})' for name, text in policy.items())}.")
+    if rules := problem.of_kind("rule"):
+        lines.append(f"Rules: {'; '.join(rule.name for rule in rules)}.")
+    if problem.tolerance:
+        room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
+        lines.append(f"Tolerance: a plan still holds if its actions are overshot by {room}.")
+    if plausibility is not None:
+        lines.append(
+            f"Plausibility: no plan leads into the most unusual {100 * plausibility:g}% of the background."
+        )
+    return lines
 
 
 def _cell(value: Any) -> str:

@@ -150,7 +150,7 @@ def make_challengers(
     model: Any,  # A scikit-learn style estimator or Pipeline. It is copied, and never changed
     X: Any,  # The rows that it was trained on
     y: Any,  # Their targets
-    n: int = 9,  # How many to make
+    n: int = 19,  # How many to make
     random_state: int = 0,  # Picks the rows and the seeds
     **fit_params: Any,  # For `fit`. Those with an entry for each row, such as weights, follow their rows
 ) -> list[Any]:

@@ -26,6 +26,7 @@ from ..table.schema import Schema
 FORMAT, VERSION = "acbfi plans", 2
 _VERSION_1_DUMMIES: dict[str, Any] = {"nested": False, "declared": True, "odd": ()}
 _VERSION_1_GOAL = {"probability": True}
+_VERSION_1_SETTINGS: dict[str, Any] = {"tolerance": 0.0, "plausibility": None, "policy": {}}
 
 
 def _version_1_bound(record: dict[str, Any], penalty: float) -> Any:
@@ -76,7 +77,7 @@ def feature_keys(schema: Schema) -> dict[str, Column]:
     return dict(zip(keys, schema.columns, strict=True))
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #eb5db487
-_NUMERIC_SETTINGS = "max_levers", "lever_penalty", "random_state", "challengers"
+_NUMERIC_SETTINGS = "max_levers", "lever_penalty", "random_state", "challengers", "tolerance", "plausibility"
 
 
 def _setting_json(value: Any) -> Any:
@@ -111,7 +112,8 @@ def shared_json(settings: Settings) -> dict[str, Any]:
         {"name": encode(name), **{key: _setting_json(value) for key, value in lever.given.items()}}
         for name, lever in settings.levers.items()
     ]
-    search = {key: getattr(settings, key) for key in ("method", *_NUMERIC_SETTINGS)}
+    search = {key: encode(getattr(settings, key)) for key in ("method", *_NUMERIC_SETTINGS)}
+    search["policy"] = dict(settings.policy)
     return {
         "goal": _goal_json(settings.goal),
         "settings": search | {"exclude": _setting_json(settings.exclude), "levers": levers},
@@ -120,14 +122,15 @@ def shared_json(settings: Settings) -> dict[str, Any]:
 
 
 def _read_settings(shared: dict[str, Any]) -> Settings:
-    search, levers = shared["settings"], {}
+    search, levers = _VERSION_1_SETTINGS | shared["settings"], {}
     for spec in search["levers"]:
         limits = {key: _read_setting(value) for key, value in spec.items() if key != "name"}
         levers[decode(spec["name"])] = Lever(**limits)
     return Settings(
         _read_goal(shared["goal"]),
         search["method"],
-        **{key: search[key] for key in _NUMERIC_SETTINGS},
+        **{key: decode(search[key]) for key in _NUMERIC_SETTINGS},
+        policy=dict(search["policy"]),
         exclude=_read_setting(search["exclude"]),
         levers=levers,
         version=shared["acbfi"],

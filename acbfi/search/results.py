@@ -117,6 +117,10 @@ class Settings:
     exclude: tuple[Name, ...] = ()
     levers: Mapping[Name, Lever] = field(default_factory=dict)
     version: str = field(default_factory=_installed)  # Of acbfi
+    tolerance: float = 0.0
+    plausibility: float | None = None
+    policy: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[Name, Any] = field(default_factory=dict, compare=False)  # They only change the wording
 
 
 @dataclass(frozen=True, eq=False)
