@@ -16,7 +16,7 @@ import numpy as np
 from ._util.arrays import Flags, Floats
 from ._util.kernels import kernel
 from ._util.programs import Programs, compile_terms, values
-from ._util.terms import Term, constant, operation
+from ._util.terms import Term, constant, operation, reading
 from .models.fast_copy import FastCopy
 from .models.margins import Requirement
 from .models.model import Goal, Model, Verdict
@@ -115,6 +115,7 @@ class StatedCondition:
     text: str
     term: Term  # Reads feature `j` after the plan, and `d + j` before it
     features: Features
+    today: Floats | None = None  # In a schedule: the one person's row now, whatever it drifts to
 
     @cached_property
     def _programs(self) -> Programs:
@@ -127,7 +128,14 @@ class StatedCondition:
 
     @cached_property
     def requirements(self) -> Sequence[Requirement]:
-        return [Requirement(self.term, reject_below=1, accept_from=1)]
+        d, today = len(self.features.each), self.today
+        term = self.term.substituted(
+            lambda key: reading(key) if today is None or key < d else constant(today[key - d])
+        )
+        return [Requirement(term, reject_below=1, accept_from=1)]
+
+    def _before(self, X: Floats) -> Floats:
+        return X if self.today is None else np.broadcast_to(self.today, X.shape)
 
     def _settled(self, X: Floats) -> Flags:
         "The people for whom no plan changes the answer: a rule is waived, or a policy fails."
@@ -137,10 +145,11 @@ class StatedCondition:
         return np.asarray(settled)
 
     def levels(self, X: Floats) -> Floats:
-        level = np.where(self._settled(X), -np.inf if self.kind == "rule" else np.inf, 1.0)
+        level = np.where(self._settled(self._before(X)), -np.inf if self.kind == "rule" else np.inf, 1.0)
         return np.broadcast_to(level[:, None, None], (len(X), 1, 2))
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
+        X = self._before(X)
         results = values(self._programs, np.hstack([Y, X]))
         met = np.where(self._settled(X), self.kind == "rule", results[:, 0] == 1)
         shortfall = np.fmin(results[:, -1], _WORST_SHORTFALL)

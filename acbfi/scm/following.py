@@ -54,6 +54,7 @@ class GraphArrays(NamedTuple):
     def copy(self) -> "GraphArrays":
         "These arrays, with scratch space that no other thread writes to."
         return self._replace(
+            limits=self.limits.copy(),
             formulas=self.formulas.copy(),
             scratch=np.empty_like(self.scratch),
             stack=np.empty_like(self.stack),

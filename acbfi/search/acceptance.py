@@ -103,7 +103,7 @@ def _assess_with_people(
     "The results of doing nothing, and an assessment of that followed by the candidates."
     n, results = len(X), blank_results(X)
     assessed = assess(problem, np.vstack([X, X[who]]), np.vstack([np.full(X.shape, np.nan), actions]))
-    met = together(assessed.verdicts).met[:n]
+    met = assessed.holds[:n]
     results.score_before[:] = results.score_after[:] = assessed.score[:n]
     results.evaluations[:] = np.bincount(who, minlength=n)
     results.status[met], results.cost[met] = Status.already_met, 0
@@ -133,7 +133,9 @@ def accept_first(
     results.status[people] = Status.found
 
     surprising = assessed.refused
-    surprising |= np.isinf(assessed.cost) | together(assessed.verdicts).met & ~assessed.holds
+    surprising[len(X) :] |= (np.isinf(assessed.cost) | together(assessed.verdicts).met & ~assessed.holds)[
+        len(X) :
+    ]
     for aim, verdict in zip(problem.aims, assessed.verdicts, strict=True):
         if check_copies and isinstance(aim, ModelCondition) and aim.copy:
             surprising |= ~aim.copy.agrees(assessed.after, verdict.score)

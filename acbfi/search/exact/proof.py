@@ -71,6 +71,8 @@ class _People(NamedTuple):
     known: Floats
     levels: Floats
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
+    max_changes: Floats  # By feature, in place of the levers' own; or no columns
+    until_first: bool  # Stop once somebody has a sure plan
     found: Candidates
     states: Any
 
@@ -85,12 +87,16 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
         if overshoots is not None:
             for k, signature in enumerate(people.refused[i]):
                 overshoots.refused[k] = signature
+        for j, max_change in enumerate(people.max_changes[i]):
+            workspace.arrays.graph.limits[j].max_change = max_change
         _search_person(search, stack, space)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
             for m in range(own.actions.shape[1] if objective < np.inf else 0):
                 found.actions[i, place, m] = own.actions[place, m]
         people.states[i], work = state, work + state.work
+        if people.until_first and own.objective[0] < np.inf:
+            break
         if work >= state.work_limit:
             return i + 1
     return len(people.rows)
@@ -110,7 +116,7 @@ class Proof(NamedTuple):
 
 
 def _candidates(shape: tuple[int, ...], movers: int) -> Candidates:
-    return Candidates(np.empty(shape), np.empty(shape), np.empty((*shape, movers)))
+    return Candidates(np.full(shape, np.inf), np.empty(shape), np.empty((*shape, movers)))
 
 
 def _workspace(problem: Problem, room: int) -> BoxSearch:
@@ -131,24 +137,22 @@ def exact_search(
     X: Floats,  # Rows that the fast copies know
     room: int = 1,  # Multiplies the space for leaves and near ties
     refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
+    max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
+    until_first: bool = False,  # Leave everyone after the first sure plan undecided
 ) -> tuple[Proposal, Proof]:
     "Each person's cheapest sure plan, after any cheaper near ties."
     search, done = _workspace(problem, room), 0
     stack = set_stack(search.arrays, search.boxes)
     overshoots = holding_workspace(search.arrays, problem) if problem.tolerance else None
     found = _candidates((len(X), len(search.candidates.objective)), len(search.arrays.movers))
-    inputs = (
-        X,
-        problem.features.without_codes(X),
-        levels_for(problem, X),
-        X[:, :0] if refused is None else refused,
-    )
-    rows, known, levels, refused = map(kernel_ready, inputs)
+    optional = [X[:, :0] if each is None else each for each in (refused, max_changes)]
+    inputs = X, problem.features.without_codes(X), levels_for(problem, X), *optional
+    rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
+    states["dropped_tie_cost"] = np.inf
+    people = _People(rows, known, levels, refused, max_changes, until_first, found, states)
     while done < len(X):
-        done = _search_people(
-            search, stack, overshoots, _People(rows, known, levels, refused, found, states), done
-        )
+        done = _search_people(search, stack, overshoots, people, done)
 
     sure, dropped = found.objective[:, 0], states["dropped_tie_cost"]
     who, place = np.nonzero(
