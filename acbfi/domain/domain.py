@@ -6,17 +6,20 @@
 __all__ = ['MECHANISM_FORMS', 'read_edges', 'causal_order', 'Domain']
 
 # %% ../../nbs/01_domain.ipynb #1d5ffea7
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
+from numbers import Real
 from typing import Any, Self
 
 from .._util.names import Name, as_tuple, listing, plain
 from .elicit import elicit_domain
 from .expressions import Expression, parse_expression
 from .file import read_domain, write_domain
+from .labels import Label
 from .lever import Lever, check_suits_role
 
 # %% ../../nbs/01_domain.ipynb #b756b133
@@ -77,11 +80,13 @@ class Domain:
     formulas: Mapping[Name, str] = field(default_factory=dict)  # How each derived column is computed
     rules: Sequence[str] = ()  # What is possible: no plan may break one
     thermometer: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # Nested dummies, lowest first
+    labels: Mapping[Name, Label] = field(default_factory=dict)  # How features and the score read
+    drift: Mapping[Name, float] = field(default_factory=dict)  # What changes by itself in each period
 
     def __post_init__(self) -> None:
         for prepare in (_tidied, _with_formulas_replaced):
             vars(self).update(prepare(self))
-        for check in (_check_graph, _check_roles, _check_groups):
+        for check in (_check_graph, _check_roles, _check_groups, _check_labels, _check_drift):
             check(self)
 
     @property
@@ -95,10 +100,12 @@ class Domain:
             raise ValueError(_STATE_ROLES)
 
     def names(self) -> list[Name]:
-        "Every feature that the domain mentions outside an expression."
+        "Every feature that the domain mentions outside an expression or a label."
         nodes = [node for edge in self.edges for node in edge]
         roles = [*(self.immutable or ()), *self.indirect, *(self.mutable or ())]
-        return list(dict.fromkeys([*nodes, *roles, *self.levers, *self.formulas, *self.mechanisms]))
+        return list(
+            dict.fromkeys([*nodes, *roles, *self.levers, *self.formulas, *self.mechanisms, *self.drift])
+        )
 
     def columns_read(self) -> list[str]:
         "Every column that a formula or a rule reads."
@@ -107,12 +114,12 @@ class Domain:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write a TOML file that a reviewer can read and edit. Mechanisms that are code can't be stored."
-        write_domain(path, vars(self) | {"levers": {name: own.given for name, own in self.levers.items()}})
+        write_domain(path, vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         "Read a TOML domain file. It runs no code, and an unknown key is an error."
-        return read_domain(path, cls, Lever)
+        return read_domain(path, cls)
 
     @classmethod
     def elicit(
@@ -145,10 +152,11 @@ class Domain:
 # %% ../../nbs/01_domain.ipynb #744b7216
 def _tidied(domain: Domain) -> dict[str, Any]:
     tidy: dict[str, Any] = {"edges": read_edges(domain.edges)}
-    for name in ("levers", "mechanisms", "one_hot", "thermometer", "reasons", "formulas"):
+    for name in ("levers", "mechanisms", "one_hot", "thermometer", "reasons", "formulas", "labels", "drift"):
         if not isinstance(value := getattr(domain, name), Mapping):
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
         tidy[name] = dict(value)
+    tidy["drift"] = {name: plain(amount) for name, amount in domain.drift.items()}
     if isinstance(domain.rules, Mapping):
         raise TypeError("rules must be a list of texts. Named conditions go in Explainer(policy={...}).")
     tidy["rules"] = as_tuple("rules", domain.rules)
@@ -241,3 +249,23 @@ def _check_groups(domain: Domain) -> None:
     for name in domain.thermometer:
         if name in domain.levers and domain.levers[name].order:
             raise ValueError(f"The thermometer {name!r} has the order of its columns, and takes no other.")
+
+# %% ../../nbs/01_domain.ipynb #bfacbbd8
+def _check_labels(domain: Domain) -> None:
+    for name, label in domain.labels.items():
+        if not isinstance(label, Label):
+            raise TypeError(
+                f"labels[{name!r}] must be a Label, such as Label('loan amount'), not {label!r:.80}."
+            )
+        if name == Label.SCORE and label.code:
+            raise ValueError("The score isn't a reason, so its Label can't have a code.")
+
+
+def _check_drift(domain: Domain) -> None:
+    for name, amount in domain.drift.items():
+        if not isinstance(amount, Real) or isinstance(amount, bool) or not math.isfinite(amount):
+            raise ValueError(f"drift[{name!r}] must be a finite number, not {amount!r:.80}.")
+        if name in domain.formulas:
+            raise ValueError(
+                f"{name!r} is derived, so it can't drift. Give the drift to what its formula reads."
+            )

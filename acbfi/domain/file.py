@@ -20,6 +20,8 @@ import tomli_w
 from .._util.checks import check_version
 from .._util.files import write_atomically
 from .._util.names import Name, listing, plain, unknown
+from .labels import Label
+from .lever import Lever
 
 # %% ../../nbs/internals/02_domain/05_file.ipynb #d606fa56
 VERSION = 2
@@ -30,7 +32,9 @@ _DICTS = {  # For each dict of a domain, the keys that hold an entry's name and 
     "mechanisms": ("column", "form"),
     "one_hot": ("name", "columns"),
     "thermometer": ("name", "columns"),
+    "drift": ("column", "per_period"),
 }
+_OBJECTS: dict[str, Callable[..., Any]] = {"levers": Lever, "labels": Label}  # Their parameters are the keys
 T = TypeVar("T")
 
 
@@ -54,8 +58,20 @@ def check_keys(table: Any, required: Sequence[str], optional: Sequence[str] = ()
         raise ValueError(f"Missing {listing(missing)}.")
 
 
+def _categories(pairs: Any) -> dict[Any, Any]:
+    pairs = [list(pair) for pair in pairs.items()] if isinstance(pairs, dict) else pairs
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f'categories must be pairs, such as [[0, "no"], [1, "yes"]], not {pairs!r:.80}.')
+    names = {_checked("a category", value): name for value, name in pairs}
+    if len(names) < len(pairs):
+        raise ValueError("categories must name each value once.")
+    return names
+
+
 def _checked(key: str, value: Any) -> Any:
-    "`value` as a plain scalar, or as a list of them where `key` takes a list."
+    "`value` as a plain scalar, or as a list or dict of them where `key` takes one."
+    if key == "categories":
+        return _categories(value)
     if key in LISTS and not isinstance(value, list | tuple):
         raise ValueError(f"{key} must be a list, in square brackets, not {value!r}.")
     items = [plain(item) for item in (value if key in LISTS else [value])]
@@ -142,11 +158,7 @@ def read_graph(document: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_domain(
-    path: str | os.PathLike[str],
-    make_domain: Callable[..., T],
-    make_lever: Callable[..., Any],  # Its parameters are the keys that a lever may have
-) -> T:
+def read_domain(path: str | os.PathLike[str], make_domain: Callable[..., T]) -> T:
     "The domain in the file at `path`."
     with _within(f"Can't load {path}"):
         document = _read_toml(path)
@@ -155,29 +167,38 @@ def read_domain(
             check_version(document.get("version"), VERSION, absent) == 1
         ):  # first, as keys may differ by version
             document.setdefault("immutable", [])
-        check_keys(document, ("version",), (*_TOP_LISTS, "edges", "levers", *_DICTS))
-        levers, keys = {}, tuple(signature(make_lever).parameters)
-        for (name,), settings in _section(document, "levers", ("column",), optional=keys).items():
-            with _within(f"the lever {name!r}"):
-                levers[name] = make_lever(**settings)
+        check_keys(document, ("version",), (*_TOP_LISTS, "edges", *_OBJECTS, *_DICTS))
         arguments = read_graph(document)
+        for section, make in _OBJECTS.items():
+            arguments[section], keys = {}, tuple(signature(make).parameters)
+            for (name,), settings in _section(document, section, ("column",), optional=keys).items():
+                with _within(f"the {make.__name__.lower()} {name!r}"):
+                    arguments[section][name] = make(**settings)
         for section, (identity, key) in _DICTS.items():
             entries = _section(document, section, (identity,), required=(key,))
             arguments[section] = {name: entry[key] for (name,), entry in entries.items()}
-        return make_domain(**arguments, levers=levers)
+        return make_domain(**arguments)
 
 # %% ../../nbs/internals/02_domain/05_file.ipynb #c2bde011
 _LINE_WIDTH = 100
 
 
+def _scalar(value: Any) -> str:
+    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
+
+
 def _setting(key: str, value: Any) -> str:
     "`key = value`, with a list on one line if it fits."
     value = _checked(key, value)
-    if isinstance(value, list):
-        items = [tomli_w.dumps({key: item}).removeprefix(f"{key} = ").rstrip("\n") for item in value]
-        if len(line := f"{key} = [{', '.join(items)}]") <= _LINE_WIDTH:
-            return f"{line}\n"
-    return tomli_w.dumps({key: value})
+    if isinstance(value, dict):
+        items = [f"[{_scalar(category)}, {_scalar(name)}]" for category, name in value.items()]
+    elif isinstance(value, list):
+        items = list(map(_scalar, value))
+    else:
+        return f"{key} = {_scalar(value)}\n"
+    if len(line := f"{key} = [{', '.join(items)}]") <= _LINE_WIDTH:
+        return f"{line}\n"
+    return "".join([f"{key} = [\n", *(f"    {item},\n" for item in items), "]\n"])
 
 
 def _sections(parts: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -186,7 +207,10 @@ def _sections(parts: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
         raise ValueError(f"A reason is stored with its edge, so list {listing(implied)} in edges.")
     return {
         "edges": [{"parent": a, "child": b, **reasons.get((a, b), {})} for a, b in parts["edges"]],
-        "levers": [{"column": name, **settings} for name, settings in parts["levers"].items()],
+        **{
+            section: [{"column": name, **own.given} for name, own in parts[section].items()]
+            for section in _OBJECTS
+        },
         **{
             section: [{identity: name, key: value} for name, value in parts[section].items()]
             for section, (identity, key) in _DICTS.items()
@@ -196,7 +220,7 @@ def _sections(parts: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
 
 def write_domain(
     path: str | os.PathLike[str],
-    parts: Mapping[str, Any],  # A domain's fields, with each lever as a dict of its settings
+    parts: Mapping[str, Any],  # A domain's fields
 ) -> None:
     "Write a domain to `path`, whole or not at all."
     with _within(f"Can't save {path}"):

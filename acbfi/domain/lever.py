@@ -30,9 +30,10 @@ class Lever:
     weight: float = 1  # Multiplies the cost of a change
     codes: Sequence[Any] | None = None  # Special codes, such as -9 for "no record"; `[]` for none
     min_change: float | None = None  # Smallest move worth asking for; in ranks, for ordered categories
+    per_period: float | None = None  # Largest move in one period of a schedule; in ranks, likewise
 
     def __post_init__(self) -> None:
-        for name in ("direction", "low", "high", "step", "max_change", "min_change", "weight"):
+        for name in ("direction", "low", "high", "step", "max_change", "min_change", "weight", "per_period"):
             value = plain(getattr(self, name))
             if isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple):
                 raise TypeError(
@@ -59,11 +60,12 @@ class Lever:
 
     def _check_numbers(self) -> None:
         check_amount("weight", self.weight)
-        for name in ("step", "max_change", "min_change"):
+        for name in ("step", "max_change", "min_change", "per_period"):
             if getattr(self, name) is not None:
                 check_amount(name, getattr(self, name))
-        if self.step == 0:
-            raise ValueError("step must be greater than 0.")
+        for name in ("step", "per_period"):
+            if getattr(self, name) == 0:
+                raise ValueError(f"{name} must be greater than 0.")
         if self.step is not None and (self.values or self.order):
             raise ValueError("step can't be combined with values or order: give one of them.")
         if self.min_change is not None and self.max_change is not None and self.min_change > self.max_change:

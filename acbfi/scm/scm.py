@@ -48,7 +48,7 @@ class SCM:
         self._fit(domain, *read_background(frame, domain, random_state=0))
         features, free = self.propagator.features, Lever(low=-math.inf, high=math.inf)
         each = [replace(f, lever=free) if isinstance(f.column, Numbers) else f for f in features.each]
-        self.propagator = replace(self.propagator, features=Features(features.schema, tuple(each)))
+        self.propagator = replace(self.propagator, features=replace(features, each=tuple(each)))
         return self
 
     def _fit(self, domain: Domain, features: Features, X: Floats, sample: Floats) -> Self:

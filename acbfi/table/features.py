@@ -21,10 +21,11 @@ from .._util.arrays import Floats
 from .._util.kernels import count_upto, kernel
 from .._util.names import Name, as_tuple, listing, unknown
 from ..domain.domain import Domain
+from ..domain.labels import Words
 from ..domain.lever import DESCRIPTIVE, Lever, check_suits_role
 from .columns import MAX_CATEGORIES, Categories, Column, Dummies, Numbers
 from .profile import FEW, QUANTILES, Profile, profile_of, special_codes
-from .roles import Pins, found_dummy, roles_of
+from .roles import Pins, found_dummy, roles_of, words_of
 from .schema import Schema
 
 # %% ../../nbs/internals/03_table/06_features.ipynb #3c7c1f73
@@ -38,6 +39,7 @@ class Feature:
     profile: Profile
     codes: tuple[float, ...] = ()  # Special codes, which are like gaps
     pins: Pins = Pins()  # What the user said of single dummy columns
+    drift: float = 0.0  # What it gains by itself in each period
 
     @property
     def name(self) -> Name:
@@ -149,7 +151,7 @@ def _grid(feature: Feature) -> Floats:
 # %% ../../nbs/internals/03_table/06_features.ipynb #b5c93793
 MAX_STEPS = 5_000_000  # Allowed values of one lever
 MAX_ALL_STEPS = 50_000_000  # And of all levers together
-_NEED_ORDER = {"direction", "low", "high", "max_change", "min_change"}
+_NEED_ORDER = {"direction", "low", "high", "max_change", "min_change", "per_period"}
 
 
 def _check(feature: Feature) -> None:
@@ -159,6 +161,8 @@ def _check(feature: Feature) -> None:
             raise ValueError(
                 f"{name!r} has no order, so it can't have {listing(sorted(extra))}. Give it an order."
             )
+        if feature.drift:
+            raise ValueError(f"{name!r} is a category, so it can't drift.")
         if lever.step:
             raise ValueError(f"{name!r} is a category, so it can't have a step. List its values instead.")
         if feature.role == "lever":
@@ -334,6 +338,7 @@ class Features:
 
     schema: Schema
     each: tuple[Feature, ...]
+    words: Words = Words()
 
     def __post_init__(self) -> None:
         for feature in self.each:
@@ -401,12 +406,19 @@ class Features:
                 each[j] = replace(each[j], pins=each[j].pins.with_held(dummy))
             elif each[j].role == "lever":
                 each[j] = replace(each[j], role="indirect")
-        return Features(self.schema, tuple(each))
+        return replace(self, each=tuple(each))
 
     def table(self) -> pd.DataFrame:
         "Each feature's kind, role and limits in the user's units, and which of those were assumed."
         index = pd.Index(self.schema.names, name="feature", tupleize_cols=False)
-        return pd.DataFrame(map(_described, self.each), index=index)
+        table = pd.DataFrame(map(_described, self.each), index=index)
+        optional = {
+            "per_period": [feature.lever.per_period for feature in self.each],
+            "drift": [feature.drift or None for feature in self.each],
+            "label": [self.words.label(name).name for name in index],
+            "reason_code": [self.words.label(name).code for name in index],
+        }
+        return table.assign(**{name: cells for name, cells in optional.items() if any(cells)})
 
 # %% ../../nbs/internals/03_table/06_features.ipynb #9ab374ae
 def _coarse(features: Features, j: int, now: float, count: int) -> Floats:
@@ -515,7 +527,7 @@ _MOST_CHILD_CATEGORIES = 20  # Beyond this, an encoded number that follows its p
 
 
 def _is_nominal(values: Floats, lever: Lever, domain: Domain, name: Name) -> bool:
-    if lever.given.keys() & _NEED_ORDER or name in domain.mechanisms or name in domain.formulas:
+    if lever.given.keys() & _NEED_ORDER or name in (*domain.mechanisms, *domain.formulas, *domain.drift):
         return False
     is_child = any(child == name for _, child in domain.edges)
     few_enough = len(values) <= (_MOST_CHILD_CATEGORIES if is_child else MAX_CATEGORIES)
@@ -551,4 +563,7 @@ def features_of(
             zip(schema.columns, roles_of(schema, domain), strict=True)
         )
     ]
-    return Features(schema, tuple(each))
+    for name, amount in domain.drift.items():
+        j = schema.own_position(name)
+        each[j] = replace(each[j], drift=float(amount))
+    return Features(schema, tuple(each), words_of(schema, domain))
