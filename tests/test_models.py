@@ -25,6 +25,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor, XGBRFClassifier
 
 from acbfi import Domain, Explainer
+from acbfi.models.margins import Margin
 
 rng = np.random.default_rng(0)
 N = 400
@@ -111,6 +112,7 @@ def case(model, X=NUMBERS, **fitting):
     return model, X, fitting
 
 
+CATS = {"iterations": 12, "depth": 3, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
 EXACT = {
     "xgb gaps": case(xgb(), GAPS),
     "xgb early stopping": case(xgb(early_stopping_rounds=3), verbose=False, **WATCHED),
@@ -237,29 +239,41 @@ EXACT = {
     "grid search": case(
         GridSearchCV(usual(forest()), {"randomforestclassifier__max_depth": [3]}, cv=2), TEXT
     ),
-}
-CATS = {"iterations": 12, "depth": 3, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
-GENERAL = {
-    "gblinear": case(XGBClassifier(booster="gblinear", n_estimators=20)),
     "xgb hinge": case(xgb(objective="binary:hinge")),
+    "modified huber": case(
+        make_pipeline(StandardScaler(), linear_model.SGDClassifier("modified_huber", random_state=0))
+    ),
+    "calibrated": case(CalibratedClassifierCV(logit(), method="isotonic", cv=2)),
+    "tuned threshold": case(TunedThresholdClassifierCV(logit(), scoring="f1", cv=2, thresholds=10)),
+    "svc": case(make_pipeline(StandardScaler(), svm.SVC())),
+    "catboost": case(CatBoostClassifier(**CATS), TEXT, cat_features=["job", "term"]),
+    "catboost regressor": case(CatBoostRegressor(**CATS), GAPS),
+    "xgb missing=12 at category splits": case(
+        xgb(enable_categorical=True, feature_types=[*"qqqcc"], missing=12)
+    ),
+    "xgb logitraw": case(xgb(objective="binary:logitraw")),
+    "catboost combinations": case(
+        CatBoostClassifier(**CATS | {"iterations": 210, "depth": 4}),
+        TEXT.astype({"owner": int}),
+        cat_features=["job", "term", "owner"],
+    ),
+    "catboost poisson": case(CatBoostRegressor(**CATS, loss_function="Poisson")),
+}
+GENERAL = {
+    "polynomial kernel": case(make_pipeline(StandardScaler(), svm.SVC(kernel="poly"))),
+    "hard voting": case(ensemble.VotingClassifier([("a", logit()), ("b", forest()), ("c", xgb())])),
+    "catboost depthwise": case(CatBoostClassifier(**CATS, grow_policy="Depthwise")),
+    "gblinear": case(XGBClassifier(booster="gblinear", n_estimators=20)),
     "linear trees": case(lgb(linear_tree=True)),
     "reg_sqrt": case(lgb(LGBMRegressor, reg_sqrt=True)),
     "pred_early_stop": case(lgb(pred_early_stop=True, pred_early_stop_freq=1, pred_early_stop_margin=1)),
     "gb init": case(small("GradientBoostingClassifier", init=logit())),
-    "modified huber": case(
-        make_pipeline(StandardScaler(), linear_model.SGDClassifier("modified_huber", random_state=0))
-    ),
     "subclass": case(Stricter(12, random_state=0)),
-    "calibrated": case(CalibratedClassifierCV(logit(), method="isotonic", cv=2)),
-    "tuned threshold": case(TunedThresholdClassifierCV(logit(), scoring="f1", cv=2, thresholds=10)),
-    "svc": case(make_pipeline(StandardScaler(), svm.SVC())),
     "neighbours": case(make_pipeline(StandardScaler(), KNeighborsClassifier(4))),
     "labels only": case(OutputCodeClassifier(logit(), code_size=4, random_state=0)),
     "pca": case(make_pipeline(StandardScaler(), PCA(3), logit())),
     "knn imputer": case(make_pipeline(KNNImputer(), logit()), GAPS),
     "log target": case(TransformedTargetRegressor(linear_model.Ridge(), func=np.log, inverse_func=np.exp)),
-    "catboost": case(CatBoostClassifier(**CATS), TEXT, cat_features=["job", "term"]),
-    "catboost regressor": case(CatBoostRegressor(**CATS), GAPS),
 }
 
 
@@ -290,11 +304,12 @@ def check_copy(explainer, X):
     problem, rng = explainer._problem, np.random.default_rng(1)
     assert "Search: exact" in repr(explainer)
     (copy,), schema, rows = problem.copies, problem.schema, np.empty((3000, X.shape[1]))
+    margins = [key for key in copy.inputs if isinstance(key, Margin)]
     for j, feature in enumerate(problem.features.each):
         pools = [problem.sample[:, j], feature.grid]
-        nodes = copy.margin.nodes
+        nodes = np.concatenate([margin.nodes for margin in margins])
         cuts = nodes["cut"][(nodes["feature"] == j) & (np.abs(nodes["cut"]) < 1e6)]
-        if copy.coverage.mappings[j].smooth and len(cuts):
+        if all(coverage.mappings[j].smooth for coverage in copy.coverages) and len(cuts):
             near = feature.column.nearest
             pools += [near(cuts), near(np.nextafter(cuts, np.inf)), near(cuts + feature.column.whole), [0]]
         rows[:, j] = rng.permutation(np.concatenate([rng.choice(pool, len(rows)) for pool in pools]))[
@@ -309,8 +324,8 @@ def check_copy(explainer, X):
             assert batch is not rows  # the model takes no gaps
             continue
         assert copy.agrees(batch[known], scores).all()
-        assert np.allclose(copy.scores(batch[known]), scores, atol=1e-5, rtol=1e-5)
-    assert copy.margin.tolerance * copy.link.scale < 1e-3
+        assert np.allclose(copy.judge(batch[known]).score, scores, atol=1e-5, rtol=1e-5)
+    assert all(margin.tolerance < 1e-3 for margin in margins)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -327,7 +342,7 @@ def test_general(name):
     explainer = Explainer(model, X, Domain(immutable=[]), desired=desired)
     assert "Search: general" in repr(explainer)
     for method in ("auto", "igbs"):
-        check_plans(explainer, desired, X, {"found", "not_found"}, method)
+        check_plans(explainer, desired, X, {"optimal", "found", "not_found"}, method)
 
 
 @pytest.mark.parametrize("name", ["xgb categories", "lgb categories", "hist categories"])
@@ -348,9 +363,8 @@ def test_background_orders_its_categories_differently(name):
 def test_fitted_on_an_array(model):
     X = NUMBERS.astype({"owner": bool})
     explainer = Explainer(model.fit(X.to_numpy(float), LABELS), X, Domain(immutable=[]), desired=1)
-    status = "found" if isinstance(model, CatBoostClassifier) else "optimal"
     for plan in explainer.prescribe_many(X.head(6)):
-        assert plan.status in (status, "already_met")
+        assert plan.status in ("optimal", "already_met")
         with warnings.catch_warnings(action="ignore"):
             assert model.predict(plan.counterfactual.to_numpy(float)) == 1
 
@@ -362,8 +376,9 @@ def test_three_classes(model):
     explainer = Explainer(
         model.fit(NUMBERS, pd.qcut(MERIT, 3, labels=False)), NUMBERS, Domain(immutable=[]), desired=1
     )
-    for method in ("auto", "igbs"):
-        check_plans(explainer, 1, NUMBERS, {"found", "not_found"}, method)
+    check_copy(explainer, NUMBERS)
+    check_plans(explainer, 1, NUMBERS, {"optimal"})
+    check_plans(explainer, 1, NUMBERS, {"found", "not_found"}, "igbs")
 
 
 def test_a_function_that_writes_to_its_argument():
@@ -374,7 +389,7 @@ def test_a_function_that_writes_to_its_argument():
     plan = Explainer(score, TEXT, Domain(immutable=[]), desired=(6, None)).prescribe(
         {**TEXT.iloc[0], "pay": 55, "job": "clerk"}
     )
-    assert (plan.status, plan.actions) == ("found", {"pay": 60})
+    assert (plan.status, plan.actions) == ("optimal", {"pay": 60})
 
 
 def in_thousands(rows):
@@ -404,21 +419,6 @@ def test_samplers_are_skipped_as_in_prediction():
 
     model = pipeline.make_pipeline(StandardScaler(), SMOTE(random_state=0), xgb()).fit(NUMBERS, MERIT > 1)
     check_copy(Explainer(model, NUMBERS, Domain(immutable=[]), desired=True), NUMBERS)
-
-
-@pytest.mark.parametrize(
-    "model",
-    [tree.DecisionTreeClassifier(), forest(max_features=None), xgb(), make_pipeline(StandardScaler(), lgb())],
-)
-def test_refitting_forfeits_proofs(model):
-    """The row scores the same before and after, but only the new model can be moved by `debt`."""
-    X = pd.DataFrame({"pay": [0.0, 0, 1, 1] * 50, "debt": [0.0, 1, 0, 1] * 50})
-    explainer = Explainer(model.fit(X, X.pay > 0), X, Domain(immutable=["pay"]), desired=True)
-    assert explainer.prescribe(X.iloc[0]).status == "infeasible"
-    model.fit(X, X.debt > 0)
-    with pytest.warns(UserWarning, match="refitted"):
-        plan = explainer.prescribe(X.iloc[0])
-    assert (plan.status, plan.actions) == ("found", {"debt": 1})
 
 
 @pytest.mark.parametrize(

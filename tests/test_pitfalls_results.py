@@ -101,7 +101,7 @@ def test_cut_offs(method, threshold, desired, wrapped):
     model = (CalibratedClassifierCV(forest(), cv=2) if wrapped else LogisticRegression()).fit(X, y)
     explainer = Explainer(model, X, Domain(immutable=[]), desired=desired, threshold=threshold)
     plan = explainer.prescribe(low if desired else high, method)
-    assert plan.status == ("optimal" if method == "auto" and not wrapped else "found")
+    assert plan.status == ("optimal" if method == "auto" else "found")
     assert plan.score_after == pytest.approx(model.predict_proba(plan.counterfactual)[0, desired])
     assert plan.score_before < threshold <= plan.score_after
 
@@ -109,7 +109,7 @@ def test_cut_offs(method, threshold, desired, wrapped):
 @pytest.mark.parametrize("threshold", [0.1, 0.9])
 def test_a_wrapper_with_its_own_cut_off(method, threshold):
     model = FixedThresholdClassifier(LogisticRegression(), threshold=threshold).fit(X, y)
-    plan = prescribe(Explainer(model, X, Domain(immutable=[]), desired=1), low, method, exact=False)
+    plan = prescribe(Explainer(model, X, Domain(immutable=[]), desired=1), low, method)
     assert plan.score_after >= threshold
 
 
@@ -125,9 +125,7 @@ def test_labels_are_looked_up(method, bad, good):
 def test_three_classes(method):
     model = forest().fit(X, pd.qcut(merit, 3, labels=["poor", "fair", "good"]))
     for desired in ("fair", "good"):
-        prescribe(
-            Explainer(model, X, Domain(immutable=[]), desired=desired), low, method, desired, exact=False
-        )
+        prescribe(Explainer(model, X, Domain(immutable=[]), desired=desired), low, method, desired)
 
 
 def test_untouched_cells_come_back_bit_for_bit(method):

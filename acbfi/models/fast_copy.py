@@ -5,122 +5,234 @@
 # %% auto #0
 __all__ = ['FastCopy', 'copy_of']
 
-# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #142137b0
+# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #535bb662
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._util.arrays import Flags, Floats
-from .._util.terms import reading
-from .coverage import Coverage, changed_rows, rewrite
+from .._util.programs import Programs, bounds, compile_terms, values
+from .._util.terms import Term, constant, operation, reading
+from .coverage import Coverage, changed_rows, rewrite_all
+from .inputs import column_inputs
 from .margins import Margin, Requirement
-from .model import Model, Verdict, unwrap
-from .parsed import Link, NotCovered, read_estimator
-from acbfi.models.preprocessing import (
-    plain_steps,
-    preprocessing_of,
+from .model import Model, Verdict
+from acbfi.models.outputs import (
+    TINY,
+    Classes,
+    Outputs,
+    Part,
+    Rounding,
+    Source,
+    rounded,
+    step_at_zero,
+    total,
 )
+from acbfi.models.parsed import (
+    NotCovered,
+    ParsedModel,
+)
+from .preprocessing import preprocessing_of
+from .readers import read_outputs
+from .requirements import before_calibration, requirement_of
 from ..table.columns import Numbers
 from ..table.features import Features
 from ..table.schema import Schema
 
-# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #3378fa21
-def _fingerprint(model: Model) -> list[Any]:
-    "What a refit would replace. Unlike an `id`, it survives pickling."
-    transformers, final = unwrap(model.estimator)
-    marks = [vars(final).get(name) for name in ("_Booster", "tree_", "estimators_", "_predictors")]
-    # Loading copies an array of trees, so gradient boosting is known by its array of scores instead.
-    marks = [
-        mark[-1] if isinstance(mark, list) else mark for mark in marks if not isinstance(mark, np.ndarray)
+# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #ef70cd5d
+def _leads(ranks: Sequence[Term], desired: Classes) -> list[Term]:
+    "For each other class, the best desired class's lead over it."
+    ranks = ranks if ranks[1:] else [constant(0), *ranks]
+    return [
+        total([ranks[k] - rival for k in desired], "max")
+        for place, rival in enumerate(ranks)
+        if place not in desired
     ]
-    for part in (*plain_steps(transformers), final):
-        arrays = (v for name, v in vars(part).items() if isinstance(v, np.ndarray) and "oob" not in name)
-        marks += [array.tobytes() for array in arrays if array.dtype.kind == "f"]
-    return marks
 
 
+def _score(model: Model, outputs: Outputs) -> Term:
+    "The score, as `Model` defines it."
+    if model.goal.numeric:
+        return outputs.columns("predict")[0]
+    if model.output == "predict":
+        return step_at_zero(total(_leads(outputs.ranks, model.labels), "min"))
+    if not model.squashed:
+        if outputs.probability is None:
+            raise NotCovered("the model's predict_proba can't be written in terms of margins")
+        return outputs.probability(model.labels)
+    margins = outputs.columns(model.output)
+    if model.output == "predict_proba":  # it gives a margin, which the model cuts at 0.5
+        margins = [margins[0] - 0.5]
+    return rounded(operation("sigmoid", total(_leads(margins, model.labels), "min")), outputs.precision)
+
+
+def _conditions(model: Model, outputs: Outputs, score: Term) -> list[tuple[Term, float]]:
+    "Terms, and the level that each must reach."
+    if model.by_label:
+        level = 0.0 if model.class_count > 2 or model.label == outputs.wins_ties else TINY
+        return [(lead, level) for lead in _leads(outputs.ranks, model.labels)]
+    low, high = model.goal.interval
+    return [(term, level) for term, level in ((score, low), (-score, -high)) if np.isfinite(level)]
+
+# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #ce174117
 @dataclass(frozen=True, eq=False)
 class FastCopy:
-    "A model as trees and slopes over the user's features."
+    "A model as margins over the user's features."
 
     model: Model
-    margin: Margin
-    coverage: Coverage
-    link: Link
-    precision: float  # How far the real model's output may stray from the link's, relatively
-    fingerprint: list[Any]
+    requirements: list[Requirement]  # The goal is met where all of these hold
+    inputs: list[Margin | Rounding]
+    programs: Programs  # Over `inputs`: the score and then, if `predict` decides, the least lead
+    coverages: list[Coverage]
 
-    def scores(self, X: Floats) -> Floats:
-        "The model's score for each row, to within rounding."
-        output = self.link(self.margin(X))
-        return 1 - output if self.model.label == 0 else output
+    def _inputs(self, X: Floats) -> Floats:
+        return np.column_stack(
+            [key(X) if isinstance(key, Margin) else np.zeros(len(X)) for key in self.inputs]
+        )
+
+    def _bounds(self, X: Floats) -> tuple[Floats, Floats]:
+        errors = np.array([key.tolerance if isinstance(key, Margin) else key.error for key in self.inputs])
+        centres = self._inputs(X)
+        return bounds(self.programs, centres - errors, centres + errors)
 
     def judge(self, X: Floats) -> Verdict:
         "Nearly what the real model says of each row."
-        return self.model.rate(self.scores(X))
-
-    @property
-    def requirements(self) -> list[Requirement]:
-        "What the goal asks of the margins."
-        requirements, turned = [], -1 if self.model.label == 0 else 1
-        for sign, score in zip((turned, -turned), self.model.goal.interval, strict=True):
-            if np.isfinite(score):
-                output = 1 - score if self.model.label == 0 else score
-                blur = 8 * self.precision * (abs(output) if self.model.goal.numeric else 1)
-                levels = sorted(sign * self.link.inverse(end) for end in (output - blur, output + blur))
-                requirements.append(
-                    Requirement(reading(self.margin) if sign > 0 else -reading(self.margin), *levels)
-                )
-        return requirements
+        answers = values(self.programs, self._inputs(X))
+        verdict = self.model.rate(answers[:, 0])
+        if not self.model.by_label:
+            return verdict
+        return verdict._replace(met=answers[:, 1] >= 0 if self.model.label == 0 else answers[:, 1] > 0)
 
     def agrees(self, X: Floats, scores: Floats) -> Flags:
         "Which rows the real model gave `scores` that are within the tolerance of this copy's."
-        margins, output = self.margin(X), 1 - scores if self.model.label == 0 else scores
-        blur = 8 * self.precision * (np.abs(output) if self.model.goal.numeric else 1)
-        low, high = self.link(margins - self.margin.tolerance), self.link(margins + self.margin.tolerance)
-        return np.asarray((output >= low - blur) & (output <= high + blur))
+        least, most = self._bounds(X)
+        return np.asarray((scores >= least[:, 0]) & (scores <= most[:, 0]))
+
+    def contradicts(self, X: Floats, met: Flags) -> Flags:
+        "Which rows have a label, according to `met`, that this copy rules out."
+        if not self.model.by_label:
+            return np.zeros(len(X), dtype=bool)
+        least, most = self._bounds(X)
+        return np.where(met, most[:, 1] < 0, least[:, 1] > 0)
 
     def knows(self, schema: Schema, X: Floats) -> Flags:
         "Which rows hold only values that the copy understands."
-        if _fingerprint(self.model) != self.fingerprint:
-            advice = "The model was refitted after its Explainer was made, so nothing can be proved. Make a new one."
-            warnings.warn(advice, stacklevel=2)
-            return np.zeros(len(X), dtype=bool)
-        return self.coverage.knows(schema, X)
+        return np.asarray(np.all([coverage.knows(schema, X) for coverage in self.coverages], axis=0))
 
-    def check_reach(self, features: Features, followers: Mapping[int, Floats]) -> None:
+    def check_reach(
+        self, features: Features, followers: Mapping[int, Floats], unbounded: Collection[int] = ()
+    ) -> None:
         "Raise `NotCovered` if a plan could lead to a value that the copy doesn't understand."
-        self.coverage.check_reach(features, followers)
+        for coverage in self.coverages:
+            coverage.check_reach(features, followers, unbounded)
+
+# %% ../../nbs/internals/04_models/13_fast_copy.ipynb #d7b74978
+def _with_every_label(features: Features, sample: Floats) -> Floats:
+    "A few rows that hold each value of every feature that has few, and are otherwise the first of `sample`."
+    columns = []
+    for j, feature in enumerate(features.each):
+        few = feature.profile.few
+        if isinstance(feature.column, Numbers) and few is None:
+            columns.append(sample[:1, j])
+        else:
+            seen = np.concatenate([sample[:, j], [] if few is None else few])
+            columns.append(np.unique(seen[~np.isnan(seen)]) if np.isfinite(seen).any() else sample[:1, j])
+    return np.column_stack([np.resize(column, max(map(len, columns))) for column in columns])
+
+
+def _smooth_margin(parsed: ParsedModel, inputs: Any, features: Features, sample: Floats) -> Margin:
+    assert parsed.smooth is not None
+    smooth, ends = parsed.smooth(inputs), np.tile(sample[0], (2, 1))
+    for j, feature in enumerate(features.each):
+        if len(feature.grid):
+            ends[:, j] = feature.grid[[0, -1]]
+    sizes = np.nanmax(np.abs(inputs(np.vstack([sample, ends]))), axis=0) + 1
+    tolerance = smooth.rounding(sizes, parsed.precision) + parsed.precision * abs(parsed.base)
+    return Margin(
+        parsed.nodes, parsed.roots, np.zeros(sample.shape[1]), parsed.base, tolerance, smooth=smooth
+    )
+
+
+def _steps_of(part: Part) -> tuple[Any, ...]:
+    "A key that is the same for parts whose columns are."
+    estimator = part.source.estimator
+    has_own_coding = (
+        getattr(estimator, "_preprocessor", None) is not None
+        or hasattr(part.source.handed, "dtypes")
+        and any(part.source.handed.dtypes == "category")
+    )
+    return (
+        part.parsed.smooth is None,
+        id(estimator) if has_own_coding else 0,
+        *map(id, part.source.transformers),
+    )
+
+
+def _rewritten(
+    parts: Iterable[Part], model: Model, features: Features, sample: Floats
+) -> tuple[dict[Part, Margin], list[Coverage]]:
+    groups: dict[tuple[Any, ...], list[Part]] = {}
+    for part in parts:
+        groups.setdefault(_steps_of(part), []).append(part)
+    margins: dict[Part, Margin] = {}
+    coverages = []
+    for group in groups.values():
+        source, parsed = group[0].source, [part.parsed for part in group]
+        preprocessing = preprocessing_of(model, list(source.transformers), source.estimator)
+        if parsed[0].smooth is None:
+            own, coverage = rewrite_all(parsed, preprocessing, features, sample)
+        else:
+            inputs, coverage = column_inputs(preprocessing, features, sample)
+            own = [_smooth_margin(one, inputs, features, sample) for one in parsed]
+        margins.update(zip(group, own, strict=True))
+        coverages.append(coverage)
+    return margins, coverages
+
+
+def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
+    sample = sample[np.argsort(np.isnan(sample).sum(axis=1), kind="stable")]  # probe from a complete row
+    handed = model.inputs(features.schema.frame(_with_every_label(features, sample)))
+    single = any(
+        column.storage == np.float32 for column in features.schema.columns if isinstance(column, Numbers)
+    )
+    outputs = read_outputs(model.estimator, Source(handed, single=single))
+    score = _score(model, outputs)
+    conditions = _conditions(model, outputs, score)
+    terms = [score, total([lead for lead, _ in conditions], "min")] if model.by_label else [score]
+    places = {key: place for place, key in enumerate(total(terms).inputs())}
+    margins, coverages = _rewritten((key for key in places if isinstance(key, Part)), model, features, sample)
+    if outputs.calibration is not None:
+        conditions = [before_calibration(*condition, *outputs.calibration) for condition in conditions]
+    requirements = [requirement_of(*condition, margins) for condition in conditions]
+    programs = compile_terms([term.substituted(lambda key: reading(places[key])) for term in terms])
+    return FastCopy(model, requirements, [margins.get(key, key) for key in places], programs, coverages)
 
 # %% ../../nbs/internals/04_models/13_fast_copy.ipynb #eb320aeb
-def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
-    preprocessing, schema = preprocessing_of(model), features.schema
-    sample = sample[np.argsort(np.isnan(sample).sum(axis=1), kind="stable")]  # probe from a complete row
-    handed = preprocessing.raw(schema, sample[:1])
-    parsed = read_estimator(unwrap(model.estimator)[1], handed)
-    dtypes = [getattr(handed, "dtype", None), *(c.storage for c in schema.columns if isinstance(c, Numbers))]
-    if parsed.weights is not None and any(dtype == np.float32 for dtype in dtypes):
-        parsed = replace(parsed, precision=float(np.finfo(np.float32).eps))
-    margin, coverage = rewrite(parsed, preprocessing, features, sample)
-    return FastCopy(model, margin, coverage, parsed.link, parsed.precision, _fingerprint(model))
+def _passes_spot_check(fast: FastCopy, features: Features, sample: Floats) -> bool:
+    nodes = np.concatenate([key.nodes for key in fast.inputs if isinstance(key, Margin)])
+    X = changed_rows(fast.coverages[0], nodes, features, sample)
+    X = X[fast.knows(features.schema, X)]
+    if not len(X):
+        return False
+    verdict = fast.model.judge(features.schema.frame(X), final=False)
+    return bool(fast.agrees(X, verdict.score).all() and not fast.contradicts(X, verdict.met).any())
 
 
 def copy_of(model: Model, features: Features, sample: Floats) -> FastCopy:
     "A checked copy of `model`, or `NotCovered`. `sample` holds background rows that the model accepts."
+    if model.overridden:
+        raise NotCovered("one of the model's methods was replaced")
     try:
         with warnings.catch_warnings(action="ignore"):
-            copy = _build(model, features, sample)
-            X = changed_rows(copy.coverage, copy.margin.nodes, features, sample)
-            X = X[copy.knows(features.schema, X)]
-            verdict = model.judge(features.schema.frame(X))
+            fast = _build(model, features, sample)
+            passes = _passes_spot_check(fast, features, sample)
     except NotCovered:
         raise
     except Exception as error:  # whatever goes wrong here, the general search still works
         raise NotCovered(f"the model couldn't be read ({type(error).__name__}: {error})") from error
-    by_label = not model.goal.numeric and model.goal.threshold is None
-    if not len(X) or not copy.agrees(X, verdict.score).all() or by_label and not model.argmax_observed:
+    if not passes:
         raise NotCovered("its fast copy disagreed with the model")
-    return copy
+    return fast

@@ -16,7 +16,8 @@ from scipy.special import expit
 from .._util.arrays import Floats, rows_in_budget
 from .._util.terms import Term
 from ..domain.domain import Domain, causal_order
-from ..models.parsed import NotCovered, read_estimator
+from ..models.parsed import NotCovered
+from ..models.readers import read_estimator
 from acbfi.scm.forms import (
     NO_LEVELS,
     Custom,

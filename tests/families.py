@@ -1,0 +1,306 @@
+"""A small quick model of each family that has proofs.
+
+Each entry of `FAMILIES` takes `(rng, X, y, text_columns)`, where `y` is continuous, and gives a fitted model, the goal
+as keyword arguments for `Explainer`, and a function that says which rows meet that goal according to the model itself.
+"""
+
+import warnings
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+import xgboost
+from catboost import CatBoostClassifier, CatBoostRegressor
+from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
+from optbinning import BinningProcess, Scorecard
+from sklearn import ensemble, linear_model, neural_network, svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+FAMILIES = {}
+
+
+def family(make):
+    def quietly(rng, X, y, text_columns):
+        with warnings.catch_warnings(action="ignore"):
+            return make(rng, X, y, list(text_columns))
+
+    FAMILIES[make.__name__] = quietly
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def classes_of(y, count):
+    return pd.qcut(pd.Series(y), count, labels=False).to_numpy()
+
+
+def prepared(final, text):
+    numbers = make_pipeline(SimpleImputer(), StandardScaler())
+    steps = make_column_transformer((OneHotEncoder(), text), remainder=numbers, sparse_threshold=0)
+    return make_pipeline(steps if text else numbers, final)
+
+
+def class_goal(rng, model, X, count, predict=None, probabilities=None):
+    """A label or a set of them, perhaps with a threshold that some row's probability is exactly on."""
+    predict, probabilities = predict or model.predict, probabilities or getattr(model, "predict_proba", None)
+    labels = sorted(rng.choice(count, rng.integers(1, count), replace=False).tolist())
+    goal = {"desired": set(labels) if labels[1:] else labels[0]}
+    if probabilities is None or rng.random() < 0.5:
+        return model, goal, lambda rows: np.isin(np.ravel(predict(rows)), labels)
+
+    def share(rows):
+        return np.asarray(probabilities(rows), float)[:, labels].sum(axis=1)
+
+    threshold = float(np.clip(np.quantile(share(X), 0.7, method="lower"), 0.05, 1))
+    # Some models round differently in a batch, so only values that are shared by many rows are used as they are.
+    if (share(X) == threshold).sum() < 8 or len(np.unique(share(X))) > len(X) / 4:
+        threshold = min(round(threshold, 3) + 1e-4 * np.pi, 0.99)
+    return model, goal | {"threshold": threshold}, lambda rows: share(rows) >= threshold
+
+
+def number_goal(rng, model, X, predict=None):
+    predict = predict or model.predict
+    low, high = (float(end) + 1e-4 for end in np.quantile(predict(X), [0.6, 0.85]))
+    ends = pick(rng, (low, np.inf), (-np.inf, low - 0.1), (low, high))
+    return (
+        model,
+        {"desired": ends},
+        lambda rows: pd.Series(predict(rows), dtype=float).between(*ends).to_numpy(),
+    )
+
+
+def classify(rng, model, X, y, count=None):
+    count = count or pick(rng, 2, 3)
+    return class_goal(rng, model.fit(X, classes_of(y, count)), X, count)
+
+
+def either(rng, classifier, regressor, X, y):
+    return number_goal(rng, regressor.fit(X, y), X) if rng.random() < 0.3 else classify(rng, classifier, X, y)
+
+
+def forest(size=4):
+    return ensemble.RandomForestClassifier(size, max_depth=5, random_state=0)
+
+
+def boosted():
+    return xgboost.XGBClassifier(n_estimators=6, max_depth=3, n_jobs=1)
+
+
+def light(**options):
+    return lightgbm.LGBMClassifier(n_estimators=6, num_leaves=6, n_jobs=1, verbose=-1, **options)
+
+
+def logistic():
+    return linear_model.LogisticRegression()
+
+
+def member(rng):
+    return pick(rng, forest(), boosted(), logistic(), light())
+
+
+@family
+def forest_of_classes(rng, X, y, text):
+    """Pure leaves in few trees, so that classes often tie."""
+    kind = pick(rng, ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
+    return classify(rng, prepared(kind(4, random_state=0), text), X, y, pick(rng, 3, 4))
+
+
+@family
+def boosted_classes(rng, X, y, text):
+    classic = ensemble.GradientBoostingClassifier(n_estimators=5, random_state=0)
+    binned = ensemble.HistGradientBoostingClassifier(max_iter=5, max_depth=3)
+    final = pick(rng, boosted(), light(), light(objective="multiclassova"), classic, binned)
+    return classify(rng, prepared(final, text), X, y, 3)
+
+
+@family
+def linear_classes(rng, X, y, text):
+    stochastic = [
+        linear_model.SGDClassifier(loss, alpha=0.05, random_state=0)
+        for loss in ("log_loss", "modified_huber", "hinge")
+    ]
+    return classify(
+        rng, prepared(pick(rng, logistic(), linear_model.RidgeClassifier(), *stochastic), text), X, y
+    )
+
+
+@family
+def calibrated(rng, X, y, text):
+    method = pick(rng, "sigmoid", "isotonic", "temperature")
+    return classify(
+        rng,
+        CalibratedClassifierCV(
+            prepared(member(rng), text), method=method, cv=2, ensemble=pick(rng, True, False)
+        ),
+        X,
+        y,
+    )
+
+
+@family
+def isotonic_plateau(rng, X, y, text):
+    frozen = FrozenEstimator(prepared(member(rng), text).fit(X[::2], classes_of(y, 2)[::2]))
+    return classify(rng, CalibratedClassifierCV(frozen, method="isotonic"), X, y, 2)
+
+
+@family
+def own_cut_off(rng, X, y, text):
+    inner = prepared(member(rng), text)
+    fixed = FixedThresholdClassifier(inner, threshold=pick(rng, 0.25, 0.7), pos_label=pick(rng, 0, 1))
+    return classify(rng, pick(rng, fixed, TunedThresholdClassifierCV(inner, cv=2, thresholds=7)), X, y, 2)
+
+
+def two_regressors(text):
+    trees = ensemble.RandomForestRegressor(3, max_depth=4, random_state=0)
+    return [("trees", prepared(trees, text)), ("line", prepared(linear_model.Ridge(), text))]
+
+
+@family
+def voting(rng, X, y, text):
+    members = [(name, prepared(member(rng), text)) for name in "ab"]
+    classifier = ensemble.VotingClassifier(members, voting="soft", weights=pick(rng, None, [1, 3]))
+    return either(rng, classifier, ensemble.VotingRegressor(two_regressors(text)), X, y)
+
+
+@family
+def bagging(rng, X, y, text):
+    options = {"n_estimators": 3, "max_features": pick(rng, 0.8, 1.0), "random_state": 0}
+    classifier = ensemble.BaggingClassifier(pick(rng, None, logistic()), **options)
+    regressor = ensemble.BaggingRegressor(pick(rng, None, linear_model.Ridge()), **options)
+    return either(rng, prepared(classifier, text), prepared(regressor, text), X, y)
+
+
+@family
+def stacking(rng, X, y, text):
+    members = [("a", member(rng)), ("b", pick(rng, svm.LinearSVC(), logistic()))]
+    classifier = ensemble.StackingClassifier(members, cv=2, passthrough=pick(rng, True, False))
+    return either(
+        rng, prepared(classifier, text), ensemble.StackingRegressor(two_regressors(text), cv=2), X, y
+    )
+
+
+@family
+def scorecard(rng, X, y, text):
+    binning = BinningProcess(list(X)[::-1], categorical_variables=text, max_n_prebins=5)
+    card = Scorecard(binning, logistic()).fit(X, classes_of(y, 2), metric_missing="empirical")
+    return class_goal(rng, card, X, 2)
+
+
+@family
+def statsmodels_formula(rng, X, y, text):
+    formula = "target ~ " + " + ".join(X.columns[X.notna().all()])
+    if rng.random() < 0.3:
+        results = smf.glm(
+            formula, X.assign(target=np.exp(y / 4)), family=sm.families.Gamma(sm.families.links.Log())
+        ).fit()
+        return number_goal(rng, results, X)
+    data, links = X.assign(target=classes_of(y, 2)), sm.families.links
+    binomial = sm.families.Binomial(pick(rng, links.Probit(), links.CLogLog()))
+    results = pick(rng, smf.logit(formula, data), smf.glm(formula, data, family=binomial)).fit(disp=0)
+
+    def probabilities(rows):
+        return np.column_stack([1 - results.predict(rows), results.predict(rows)])
+
+    return class_goal(rng, results, X, 2, lambda rows: probabilities(rows).argmax(axis=1), probabilities)
+
+
+@family
+def native_booster(rng, X, y, text):
+    """A Booster takes no text, so with text columns it is LightGBM's scikit-learn model behind an encoder."""
+    if text:
+        return classify(rng, prepared(light(), text), X, y)
+    count = pick(rng, 2, 3)
+    if rng.random() < 0.5:
+        booster = light().fit(X, classes_of(y, count)).booster_
+        output = booster.predict
+    else:
+        booster = boosted().fit(X, classes_of(y, count)).get_booster()
+
+        def output(rows):
+            return booster.predict(xgboost.DMatrix(rows))
+
+    def probabilities(rows):
+        return output(rows) if count > 2 else np.column_stack([1 - output(rows), output(rows)])
+
+    if count == 2 and rng.random() < 0.3:
+        return number_goal(rng, booster, X, output)
+    return class_goal(rng, booster, X, count, lambda rows: probabilities(rows).argmax(axis=1), probabilities)
+
+
+@family
+def catboost(rng, X, y, text):
+    # Combinations of categories are only made from 200 trees on, unless they are asked for.
+    options = {
+        "iterations": 12,
+        "depth": 4,
+        "learning_rate": 0.4,
+        "max_ctr_complexity": 4,
+        "cat_features": text,
+    }
+    options |= {
+        "one_hot_max_size": pick(rng, 2, 3),
+        "verbose": 0,
+        "allow_writing_files": False,
+        "thread_count": 1,
+    }
+    return either(rng, CatBoostClassifier(**options), CatBoostRegressor(**options), X, y)
+
+
+@family
+def explainable_boosting(rng, X, y, text):
+    options = {
+        "interactions": 2,
+        "outer_bags": 1,
+        "max_rounds": 15,
+        "learning_rate": 0.2,
+        "max_bins": 16,
+        "n_jobs": 1,
+    }
+    options |= {"smoothing_rounds": 0, "interaction_smoothing_rounds": 0}
+    return either(
+        rng, ExplainableBoostingClassifier(**options), ExplainableBoostingRegressor(**options), X, y
+    )
+
+
+@family
+def outlier_detector(rng, X, y, text):
+    isolation = ensemble.IsolationForest(
+        n_estimators=6, contamination=0.4, max_features=pick(rng, 0.8, 1.0), random_state=0
+    )
+    model = prepared(pick(rng, isolation, svm.OneClassSVM()), text).fit(X)
+    return model, {"desired": 1}, lambda rows: model.predict(rows) == 1
+
+
+@family
+def network(rng, X, y, text):
+    options = {
+        "hidden_layer_sizes": pick(rng, (5,), (5, 3)),
+        "solver": "lbfgs",
+        "max_iter": 25,
+        "alpha": 1,
+        "random_state": 0,
+    }
+    options["activation"] = pick(rng, "relu", "tanh", "logistic", "identity")
+    classifier, regressor = neural_network.MLPClassifier(**options), neural_network.MLPRegressor(**options)
+    return either(rng, prepared(classifier, text), prepared(regressor, text), X, y)
+
+
+@family
+def support_vectors(rng, X, y, text):
+    classifier = pick(
+        rng,
+        svm.SVC(),
+        svm.SVC(break_ties=True),
+        svm.SVC(kernel="linear"),
+        CalibratedClassifierCV(svm.SVC(), cv=2, ensemble=False),
+    )
+    return either(rng, prepared(classifier, text), prepared(svm.SVR(), text), X, y)
