@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'VERSION', 'feature_keys', 'shared_json', 'Header', 'index_levels', 'header_json', 'read_header']
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #00b2b609
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,15 @@ from .._util.json_values import decode, decode_dtype, encode, encode_dtype
 from .._util.names import Name
 from ..domain.lever import Lever
 from ..models.goal import Goal, goal_of
+from ..models.identity import Identity
+from ..provenance import Provenance
 from ..search.results import LabelledResults, Settings
 from ..table.columns import Categories, Column, Dummies, Numbers
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #890b3dea
 FORMAT, VERSION = "acbfi plans", 2
+_VERSION_1_HEADER: dict[str, Any] = {"provenance": None, "labels": []}
 _VERSION_1_DUMMIES: dict[str, Any] = {"nested": False, "declared": True, "odd": ()}
 _VERSION_1_GOAL = {"probability": True}
 _VERSION_1_SETTINGS: dict[str, Any] = {"tolerance": 0.0, "plausibility": None, "policy": {}}
@@ -76,6 +79,28 @@ def feature_keys(schema: Schema) -> dict[str, Column]:
         keys = list(map(repr, schema.names))
     return dict(zip(keys, schema.columns, strict=True))
 
+# %% ../../nbs/internals/09_plans/03_record_header.ipynb #525ee98a
+def _provenance_json(provenance: Provenance | None) -> dict[str, str] | None:
+    if provenance is None:
+        return None
+    model = provenance.models[0].fingerprint
+    return {"time": provenance.time, "model": model, "domain": provenance.domain_digest}
+
+
+def _sources_json(provenance: Provenance | None) -> dict[str, Any]:
+    if provenance is None:
+        return {}
+    return {"models": list(map(asdict, provenance.models)), "domain": provenance.domain}
+
+
+def _read_provenance(content: dict[str, Any]) -> Provenance | None:
+    if (short := content["provenance"]) is None:
+        return None
+    models = tuple(Identity(**spec) for spec in content["models"])
+    if not models or models[0].fingerprint != short["model"]:
+        raise ValueError("Its 'models' and its 'provenance' don't agree.")
+    return Provenance(short["time"], models, content["domain"], short["domain"])
+
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #eb5db487
 _NUMERIC_SETTINGS = "max_levers", "lever_penalty", "random_state", "challengers", "tolerance", "plausibility"
 
@@ -117,6 +142,7 @@ def shared_json(settings: Settings) -> dict[str, Any]:
     return {
         "goal": _goal_json(settings.goal),
         "settings": search | {"exclude": _setting_json(settings.exclude), "levers": levers},
+        "provenance": _provenance_json(settings.provenance),
         "acbfi": settings.version,
     }
 
@@ -134,6 +160,7 @@ def _read_settings(shared: dict[str, Any]) -> Settings:
         exclude=_read_setting(search["exclude"]),
         levers=levers,
         version=shared["acbfi"],
+        provenance=_read_provenance(shared),
     )
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #65a59c79
@@ -175,6 +202,7 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
         "version": VERSION,
         "records": len(index),
         **shared_json(labelled.settings),
+        **_sources_json(labelled.settings.provenance),
         "index": [{"name": encode(level.name), "dtype": encode_dtype(level.dtype)} for level in levels],
         "multi_index": isinstance(index, pd.MultiIndex),
         "columns": list(map(encode, schema.header)),
@@ -196,9 +224,8 @@ def read_header(content: dict[str, Any]) -> Header:
     levels, multi_index = content["index"], bool(content["multi_index"])
     if not levels or len(levels) > 1 and not multi_index:
         raise ValueError("Its index has the wrong number of levels.")
-    shared = {key: content[key] for key in ("goal", "settings", "acbfi")}
+    shared = {key: content[key] for key in ("goal", "settings", "provenance", "acbfi") if key in content}
+    settings = _read_settings(_VERSION_1_HEADER | content)
     names = [decode(level["name"]) for level in levels]
     dtypes = [decode_dtype(level["dtype"]) for level in levels]
-    return Header(
-        version, content["records"], schema, _read_settings(shared), shared, names, dtypes, multi_index
-    )
+    return Header(version, content["records"], schema, settings, shared, names, dtypes, multi_index)

@@ -6,15 +6,17 @@
 __all__ = ['recheck']
 
 # %% ../../nbs/internals/09_plans/07_stored.ipynb #d3d77778
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, chunks, rows_in_budget
+from ..models.identity import Identity
 from ..problem import Problem
 from ..search.acceptance import assess
-from ..search.results import LabelledResults, Status
+from ..search.results import LabelledResults, Settings, Status
 from ..table.columns import Numbers
 from ..table.schema import read_rows
 
@@ -74,8 +76,32 @@ def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Float
         )
     return score, cost, reasons
 
+# %% ../../nbs/internals/09_plans/07_stored.ipynb #8cd7c1e6
+_CHANGES = "model_changed", "challengers_changed", "domain_changed", "policy_changed"
 
-def recheck(problem: Problem, labelled: LabelledResults) -> pd.DataFrame:
+
+def _any_differs(then: Sequence[Identity], now: Sequence[Identity]) -> bool | None:
+    if len(then) != len(now):
+        return True
+    answers = [old.differs(new) for old, new in zip(then, now, strict=True)]
+    return None if None in answers and not any(answers) else any(answers)
+
+
+def _changes(then: Settings, now: Settings) -> dict[str, bool | None]:
+    "What is no longer as it was, with `None` where that can't be told."
+    old, new = then.provenance, now.provenance
+    if old is None or new is None:
+        return dict.fromkeys(_CHANGES)
+    answers = (
+        _any_differs(old.models[:1], new.models[:1]),
+        _any_differs(old.models[1:], new.models[1:]),
+        old.domain_digest != new.domain_digest,
+        then.policy != now.policy,
+    )
+    return dict(zip(_CHANGES, answers, strict=True))
+
+
+def recheck(problem: Problem, today: Settings, labelled: LabelledResults) -> pd.DataFrame:
     "One row per stored plan, under the people's index."
     problem, results = _with_own_limits(problem, labelled), labelled.results
     (score, cost), reason = np.empty((2, len(labelled.index))), np.empty(len(labelled.index), dtype=object)
@@ -90,4 +116,6 @@ def recheck(problem: Problem, labelled: LabelledResults) -> pd.DataFrame:
         "cost_then": results.cost,
         "cost_now": cost,
     }
+    for name, changed in _changes(labelled.settings, today).items():
+        columns[name] = pd.Series(changed, range(len(reason)), "boolean").array
     return pd.DataFrame(columns, index=labelled.index)

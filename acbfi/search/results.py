@@ -22,6 +22,7 @@ from .._util.names import Name
 from ..domain.lever import Lever
 from ..models.model import Goal
 from ..problem import Problem
+from ..provenance import Provenance
 from ..table.columns import Column, Dummies, Numbers
 from ..table.schema import Schema
 
@@ -121,6 +122,7 @@ class Settings:
     plausibility: float | None = None
     policy: Mapping[str, str] = field(default_factory=dict)
     labels: Mapping[Name, Any] = field(default_factory=dict, compare=False)  # They only change the wording
+    provenance: Provenance | None = field(default=None, compare=False)  # Equal plans may differ in it
 
 
 @dataclass(frozen=True, eq=False)
