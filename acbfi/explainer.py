@@ -8,7 +8,6 @@ __all__ = ['Explainer']
 # %% ../nbs/08_explainer.ipynb #099a9157
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -23,8 +22,10 @@ from .domain.lever import Lever
 from .models.model import goal_of, unwrap
 from .plans.collection import Plans, labelled_results
 from .plans.plan import Plan
+from .plans.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
 from .plans.stored import recheck
 from .problem import Problem, build_problem
+from .provenance import Stamp
 from .search.acceptance import screened, try_actions
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
@@ -32,190 +33,6 @@ from .search.results import LabelledResults, ResultArrays, Settings, Status, con
 from .search.rounds import Search
 from .search.solving import search_of, solve
 from .table.schema import Rows, read_row, read_rows
-
-# %% ../nbs/08_explainer.ipynb #8fb60a10
-class Explainer:
-    "Causal recourse for one model and one goal."
-
-    def __init__(
-        self,
-        model: Any,  # A fitted estimator or Pipeline, or a function from a DataFrame to scores
-        background: pd.DataFrame,  # Rows as the model takes them, usually its training data, without the target
-        domain: Domain | None = None,  # What can change, and what follows. Diagnosis and `what_if` need none
-        *,
-        desired: Any,  # A class label; for a regressor or a function, `(low, high)` with `None` for an open end
-        threshold: float | None = None,  # The least P(desired), in place of the predicted label
-        max_levers: int = 3,  # The most actions in a plan
-        lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
-        random_state: int = 0,  # Picks the reference rows
-        challengers: Sequence[Any] = (),  # More models that a plan must satisfy too
-        policy: Mapping[str, str] | None = None,  # Named conditions that a row must meet, beside the model
-        tolerance: float = 0,  # A plan must hold if its numeric actions are overshot by up to this many scales
-        plausibility: float | None = None,  # No plan may lead into this share of the most unusual rows
-    ) -> None:
-        if domain is not None and not isinstance(domain, Domain):
-            raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
-        if not isinstance(challengers, list | tuple):
-            raise TypeError("challengers must be a list of fitted models.")
-        self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
-        self._latest, self.scm = build_problem(
-            [model, *challengers],
-            background,
-            self.domain,
-            goal_of(desired, threshold),
-            max_levers,
-            lever_penalty,
-            random_state,
-            policy,
-            tolerance,
-            plausibility,
-        )
-        self._policy = dict(policy or {})
-        self._plausibility = None if plausibility is None else float(plausibility)
-
-    @property
-    def _problem(self) -> Problem:
-        "The problem, with each model as it is now."
-        self._latest = self._latest.current()
-        return self._latest
-
-    @property
-    def features(self) -> pd.DataFrame:
-        "Each feature's kind, role, bounds, step and scale."
-        return self._problem.features.table()
-
-    def diagnose(
-        self,
-        row: Any,
-        reference: int | pd.DataFrame = REFERENCES,  # How many background rows to try pairs with, or the rows
-    ) -> Diagnosis:
-        "Why the model scores `row` as it does: each feature's causal effect, alone and in pairs."
-        return diagnose(self._problem, read_row(self._problem.schema, row), reference)
-
-    def diagnose_many(
-        self,
-        rows: pd.DataFrame,
-        reference: int | pd.DataFrame = REFERENCES,
-    ) -> Population:
-        "Every row's diagnosis, and a summary by feature. A row that can't be read or scored is skipped and listed."
-        read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
-        return diagnose_all(self._problem, read, reference)
-
-    def prescribe(
-        self,
-        row: Any,
-        method: str | Search = "auto",  # Or "igbs", "untargeted", "wachter" or "shap"
-        *,
-        exclude: Iterable[Name] = (),  # Levers that this person can't use
-        levers: Mapping[Name, Lever] | None = None,  # Their own limits. Settings left out keep the domain's
-    ) -> Plan:
-        "The cheapest actions that meet the goal."
-        rows, search = read_row(self._problem.schema, row), search_of(method)
-        self.domain.check_roles_stated()
-        problem, settings = self._problem_for_call(rows, search, exclude, levers)
-        return Plan(_labelled(_raising(solve(problem, rows.X, search)), rows, settings), problem)
-
-    def prescribe_many(
-        self,
-        rows: pd.DataFrame,
-        method: str | Search = "auto",
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-        n_jobs: int | None = None,  # Workers, as in joblib
-        chunk_size: int | None = None,  # Rows per task. It never changes the results
-        progress: bool = True,  # Show a bar once a run has taken a few seconds
-    ) -> Plans:
-        "A plan for every row, each the same as `prescribe` gives. A row that can't be read is `invalid_row`."
-        read, search = read_rows(self._problem.schema, rows), search_of(method)
-        self.domain.check_roles_stated()
-        problem, settings = self._problem_for_call(read, search, exclude, levers)
-        return Plans(
-            _labelled(solve_all(problem, read, search, n_jobs, chunk_size, progress), read, settings), problem
-        )
-
-    def alternatives(
-        self,
-        row: Any,
-        n: int = 3,  # The most plans to return
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-    ) -> Plans:
-        "The cheapest plans with different levers, no set containing another. The first is `prescribe`'s."
-        check_count("n", n)
-        rows = read_row(self._problem.schema, row)
-        self.domain.check_roles_stated()
-        problem, settings = self._problem_for_call(rows, None, exclude, levers)
-        plans = alternatives_for(problem, rows.X[0], n)
-        _raising(plans[0])
-        return Plans(
-            LabelledResults(concatenated(plans), rows.schema, rows.index.repeat(len(plans)), settings),
-            problem,
-        )
-
-    def what_if(
-        self,
-        row: Any,
-        actions: Mapping[Name, Any],  # Levers and their new values, which may be off the step grid
-    ) -> Plan:
-        "What follows from your own actions, and whether it meets the goal."
-        rows = read_row(self._problem.schema, row)
-        problem, settings = self._problem_for_call(rows, None, (), None)
-        results = _raising(try_actions(problem, rows.X[0], actions))
-        return Plan(_labelled(results, rows, replace(settings, method="what_if")), problem)
-
-    def verify(
-        self,
-        plans: Plan | Plans,  # Made by any explainer, or loaded from a file
-    ) -> pd.DataFrame:
-        "Whether each plan holds under this explainer's models, graph, limits and goal, and if not, why."
-        return recheck(self._problem, labelled_results(plans))
-
-    def _problem_for_call(
-        self, rows: Rows, search: Search | None, exclude: Iterable[Name], levers: Mapping[Name, Lever] | None
-    ) -> tuple[Problem, Settings]:
-        "The problem for one call, and the record of how it was set."
-        problem, exclude = self._problem.with_schema(rows.schema), as_tuple("exclude", exclude)
-        if exclude or levers is not None:
-            problem = problem.limited(exclude, {} if levers is None else levers)
-        if search is not None and not search.graph:
-            problem = problem.without_graph()
-        numbers = problem.max_levers, problem.lever_penalty, problem.random_state, len(self.challengers)
-        return problem, Settings(
-            problem.goal,
-            search.name if search else "auto",
-            *numbers,
-            exclude,
-            dict(levers or {}),
-            tolerance=problem.tolerance,
-            plausibility=self._plausibility,
-            policy=self._policy,
-            labels=getattr(self.domain, "labels", {}),
-        )
-
-    def _summary(self) -> list[str]:
-        problem, final = self._problem, unwrap(self.model)[1]
-        name = type(final).__name__ if hasattr(final, "predict") else "a function"
-        others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
-        sizes = counted(len(problem.features.levers), "lever"), counted(len(self.domain.edges), "edge")
-        search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
-        if problem.why_not_exact:
-            search = (
-                f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
-            )
-        return [
-            f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
-            f"Goal: {problem.goal}, in at most {counted(problem.max_levers, 'action')}.",
-            *_further_conditions(problem, self._policy, self._plausibility),
-            f"Search: {search}.",
-        ]
-
-    def __repr__(self) -> str:
-        return "\n".join(self._summary())
-
-    def _repr_html_(self) -> str:
-        return html(*self._summary(), self.features.astype(object).map(_cell))
 
 # %% ../nbs/08_explainer.ipynb #e16c0258
 def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibility: float | None) -> list[str]:
@@ -250,3 +67,242 @@ def _raising(results: ResultArrays) -> ResultArrays:
     if results.status[0] == Status.invalid_row:
         raise ValueError(results.note[0])
     return results
+
+# %% ../nbs/08_explainer.ipynb #7bdef2f8
+class _Base:
+    model: Any
+    challengers: tuple[Any, ...]
+    domain: Domain
+    _stamp: Stamp
+    _policy: dict[str, str]
+    _plausibility: float | None
+
+    @property
+    def _problem(self) -> Problem:
+        "The problem, with each model as it is now."
+        stamp = self._stamp
+        if (problem := stamp.problem.current()) is not stamp.problem:
+            self._stamp = Stamp(problem, self.domain)
+        return problem
+
+    @property
+    def features(self) -> pd.DataFrame:
+        "Each feature's kind, role, bounds, step and scale."
+        return self._problem.features.table()
+
+    def _settings(self, problem: Problem, method: str = "auto", **limits: Any) -> Settings:
+        return Settings(
+            problem.goal,
+            method,
+            problem.max_levers,
+            problem.lever_penalty,
+            problem.random_state,
+            len(self.challengers),
+            tolerance=problem.tolerance,
+            plausibility=self._plausibility,
+            policy=self._policy,
+            labels=problem.features.words.labels,
+            provenance=self._stamp.now(),
+            **limits,
+        )
+
+    def _problem_for_advice(
+        self, rows: Rows, search: Search | None, exclude: Iterable[Name], levers: Mapping[Name, Lever] | None
+    ) -> tuple[Problem, Settings]:
+        "The problem for one call, and the record of how it was set."
+        self.domain.check_roles_stated()
+        problem, exclude = self._problem.with_schema(rows.schema), as_tuple("exclude", exclude)
+        if exclude or levers is not None:
+            problem = problem.limited(exclude, {} if levers is None else levers)
+        if search is not None and not search.graph:
+            problem = problem.without_graph()
+        method = search.name if search else "auto"
+        return problem, self._settings(problem, method, exclude=exclude, levers=dict(levers or {}))
+
+# %% ../nbs/08_explainer.ipynb #420a112d
+class _Diagnosing(_Base):
+    def diagnose(
+        self,
+        row: Any,
+        reference: int | pd.DataFrame = REFERENCES,  # How many background rows to try pairs with, or the rows
+    ) -> Diagnosis:
+        "Why the model scores `row` as it does: each feature's causal effect, alone and in pairs."
+        return diagnose(self._problem, read_row(self._problem.schema, row), reference)
+
+    def diagnose_many(
+        self,
+        rows: pd.DataFrame,
+        reference: int | pd.DataFrame = REFERENCES,
+    ) -> Population:
+        "Every row's diagnosis, and a summary by feature. A row that can't be read or scored is skipped and listed."
+        read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
+        return diagnose_all(self._problem, read, reference)
+
+# %% ../nbs/08_explainer.ipynb #8378ce72
+class _Prescribing(_Base):
+    def prescribe(
+        self,
+        row: Any,
+        method: str | Search = "auto",  # Or "igbs", "untargeted", "wachter" or "shap"
+        *,
+        exclude: Iterable[Name] = (),  # Levers that this person can't use
+        levers: Mapping[Name, Lever] | None = None,  # Their own limits. Settings left out keep the domain's
+    ) -> Plan:
+        "The cheapest actions that meet the goal."
+        rows, search = read_row(self._problem.schema, row), search_of(method)
+        problem, settings = self._problem_for_advice(rows, search, exclude, levers)
+        return Plan(_labelled(_raising(solve(problem, rows.X, search)), rows, settings), problem)
+
+    def prescribe_many(
+        self,
+        rows: pd.DataFrame,
+        method: str | Search = "auto",
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,  # Workers, as in joblib
+        chunk_size: int | None = None,  # Rows per task. It never changes the results
+        progress: bool = True,  # Show a bar once a run has taken a few seconds
+    ) -> Plans:
+        "A plan for every row, each the same as `prescribe` gives. A row that can't be read is `invalid_row`."
+        read, search = read_rows(self._problem.schema, rows), search_of(method)
+        problem, settings = self._problem_for_advice(read, search, exclude, levers)
+        return Plans(
+            _labelled(solve_all(problem, read, search, n_jobs, chunk_size, progress), read, settings), problem
+        )
+
+    def alternatives(
+        self,
+        row: Any,
+        n: int = 3,  # The most plans to return
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Plans:
+        "The cheapest plans with different levers, no set containing another. The first is `prescribe`'s."
+        check_count("n", n)
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        plans = alternatives_for(problem, rows.X[0], n)
+        _raising(plans[0])
+        return Plans(
+            LabelledResults(concatenated(plans), rows.schema, rows.index.repeat(len(plans)), settings),
+            problem,
+        )
+
+# %% ../nbs/08_explainer.ipynb #b7982f68
+class _Scheduling(_Base):
+    def schedule(
+        self,
+        row: Any,
+        periods: int = 24,  # The most periods to look ahead
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Schedule:
+        "The earliest period at which the goal can be met, and what to do in each period until then."
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        schedule = schedule_of(problem, rows, 0, settings, self.domain.drift, check_periods(periods))
+        if schedule.status == "invalid_row":
+            raise ValueError(schedule.message)
+        return schedule
+
+    def schedule_many(
+        self,
+        rows: pd.DataFrame,
+        periods: int = 24,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,  # Threads
+    ) -> Schedules:
+        "A schedule for every row, each the same as `schedule` gives."
+        read = read_rows(self._problem.schema, rows)
+        problem, settings = self._problem_for_advice(read, None, exclude, levers)
+        return schedules_of(problem, read, settings, self.domain.drift, check_periods(periods), n_jobs)
+
+# %% ../nbs/08_explainer.ipynb #f2a7a3f2
+class _Checking(_Base):
+    def what_if(
+        self,
+        row: Any,
+        actions: Mapping[Name, Any],  # Levers and their new values, which may be off the step grid
+    ) -> Plan:
+        "What follows from your own actions, and whether it meets the goal."
+        rows = read_row(self._problem.schema, row)
+        problem = self._problem.with_schema(rows.schema)
+        results = _raising(try_actions(problem, rows.X[0], actions))
+        return Plan(_labelled(results, rows, self._settings(problem, method="what_if")), problem)
+
+    def verify(
+        self,
+        plans: Plan | Plans,  # Made by any explainer, or loaded from a file
+    ) -> pd.DataFrame:
+        "Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed."
+        stored, problem = labelled_results(plans), self._problem
+        return recheck(problem, self._settings(problem), stored)
+
+# %% ../nbs/08_explainer.ipynb #dd1baf90
+class Explainer(_Diagnosing, _Prescribing, _Scheduling, _Checking):
+    "Causal recourse for one model and one goal."
+
+    def __init__(
+        self,
+        model: Any,  # A fitted estimator or Pipeline, or a function from a DataFrame to scores
+        background: pd.DataFrame,  # Rows as the model takes them, usually its training data, without the target
+        domain: Domain | None = None,  # What can change, and what follows. Diagnosis and `what_if` need none
+        *,
+        desired: Any,  # A class label; for a regressor or a function, `(low, high)` with `None` for an open end
+        threshold: float | None = None,  # The least P(desired), in place of the predicted label
+        max_levers: int = 3,  # The most actions in a plan
+        lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
+        random_state: int = 0,  # Picks the reference rows
+        challengers: Sequence[Any] = (),  # More models that a plan must satisfy too
+        policy: Mapping[str, str] | None = None,  # Named conditions that a row must meet, beside the model
+        tolerance: float = 0,  # A plan must hold if its numeric actions are overshot by up to this many scales
+        plausibility: float | None = None,  # No plan may lead into this share of the most unusual rows
+    ) -> None:
+        if domain is not None and not isinstance(domain, Domain):
+            raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
+        if not isinstance(challengers, list | tuple):
+            raise TypeError("challengers must be a list of fitted models.")
+        self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
+        problem, self.scm = build_problem(
+            [model, *challengers],
+            background,
+            self.domain,
+            goal_of(desired, threshold),
+            max_levers,
+            lever_penalty,
+            random_state,
+            policy,
+            tolerance,
+            plausibility,
+        )
+        self._stamp = Stamp(problem, self.domain)
+        self._policy = dict(policy or {})
+        self._plausibility = None if plausibility is None else float(plausibility)
+
+    def _summary(self) -> list[str]:
+        problem, final = self._problem, unwrap(self.model)[1]
+        name = type(final).__name__ if hasattr(final, "predict") else "a function"
+        others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
+        sizes = counted(len(problem.features.levers), "lever"), counted(len(self.domain.edges), "edge")
+        search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
+        if problem.why_not_exact:
+            search = (
+                f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
+            )
+        return [
+            f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
+            f"Goal: {problem.goal}, in at most {counted(problem.max_levers, 'action')}.",
+            *_further_conditions(problem, self._policy, self._plausibility),
+            f"Search: {search}.",
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(self._summary())
+
+    def _repr_html_(self) -> str:
+        return html(*self._summary(), self.features.astype(object).map(_cell))

@@ -42,10 +42,10 @@ def _code_json(code: Any) -> dict[str, Any]:
     return {"code": getattr(code, "__name__", type(code).__name__), "digest": content_digest(code)}
 
 
-def _given(settings: Any) -> dict[str, Any]:
+def _given(settings: Any, kind: Any) -> dict[str, Any]:
     "The fields of a dataclass that aren't at their defaults."
     given = {}
-    for each in fields(settings):
+    for each in fields(kind):
         default = each.default if each.default_factory is MISSING else each.default_factory()
         if (value := getattr(settings, each.name)) != default:
             given[each.name] = value
@@ -57,7 +57,7 @@ def described(value: Any) -> Any:
     if callable(value) or is_model(value):
         return _code_json(value)
     if is_dataclass(value):
-        return described(_given(value))
+        return described(_given(value, type(value)))
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: described(item) for key, item in value.items()}
     if isinstance(value, Mapping | list | tuple):
@@ -93,7 +93,7 @@ class Stamp:
 
     def __init__(self, problem: Problem, domain: Domain) -> None:
         self.problem = problem
-        self._domain = described({key: value for key, value in _given(domain).items() if key != "evidence"})
+        self._domain = described(_given(domain, Domain))  # not a draft's evidence, which is from the data
         self._domain_digest = _domain_digest(self._domain)
         self._probe: tuple[pd.DataFrame, str] | None = None
         self._known = [

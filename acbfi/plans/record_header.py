@@ -16,6 +16,7 @@ from .._util.arrays import Floats
 from .._util.checks import check_version, is_whole
 from .._util.json_values import decode, decode_dtype, encode, encode_dtype
 from .._util.names import Name
+from ..domain.labels import Label
 from ..domain.lever import Lever
 from ..models.goal import Goal, goal_of
 from ..models.identity import Identity
@@ -131,6 +132,18 @@ def _read_goal(spec: dict[str, Any]) -> Goal:
     return replace(goal, is_probability=bool((_VERSION_1_GOAL | spec)["probability"]))
 
 
+def _label_json(feature: Name, label: Label) -> dict[str, Any]:
+    categories = [[encode(value), name] for value, name in label.categories.items()]
+    return {"feature": encode(feature)} | label.given | ({"categories": categories} if categories else {})
+
+
+def _read_label(spec: dict[str, Any]) -> Label:
+    categories = {decode(value): name for value, name in spec.get("categories", ())}
+    return Label(
+        **{key: value for key, value in spec.items() if key != "feature"} | {"categories": categories}
+    )
+
+# %% ../../nbs/internals/09_plans/03_record_header.ipynb #b5fe68bb
 def shared_json(settings: Settings) -> dict[str, Any]:
     "The keys that the header and every record share."
     levers = [
@@ -160,6 +173,7 @@ def _read_settings(shared: dict[str, Any]) -> Settings:
         exclude=_read_setting(search["exclude"]),
         levers=levers,
         version=shared["acbfi"],
+        labels={decode(spec["feature"]): _read_label(spec) for spec in shared["labels"]},
         provenance=_read_provenance(shared),
     )
 
@@ -203,6 +217,7 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
         "records": len(index),
         **shared_json(labelled.settings),
         **_sources_json(labelled.settings.provenance),
+        "labels": [_label_json(name, label) for name, label in labelled.settings.labels.items()],
         "index": [{"name": encode(level.name), "dtype": encode_dtype(level.dtype)} for level in levels],
         "multi_index": isinstance(index, pd.MultiIndex),
         "columns": list(map(encode, schema.header)),

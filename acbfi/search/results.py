@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Flags, Floats, Ints
 from .._util.names import Name
+from ..domain.labels import Label
 from ..domain.lever import Lever
 from ..models.model import Goal
 from ..problem import Problem
@@ -121,7 +122,7 @@ class Settings:
     tolerance: float = 0.0
     plausibility: float | None = None
     policy: Mapping[str, str] = field(default_factory=dict)
-    labels: Mapping[Name, Any] = field(default_factory=dict, compare=False)  # They only change the wording
+    labels: Mapping[Name, Label] = field(default_factory=dict, compare=False)  # They only change the wording
     provenance: Provenance | None = field(default=None, compare=False)  # Equal plans may differ in it
 
 
