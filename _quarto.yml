@@ -11,6 +11,8 @@ format:
       body-width: 960px
     html-math-method: mathml # needs no script from another host
     format-links: false
+    lightbox: true
+    include-after-body: search.html
 
 filters: [readme.lua]
 
