@@ -8,7 +8,7 @@ __all__ = ['Explainer']
 # %% ../nbs/08_explainer.ipynb #099a9157
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -33,6 +33,9 @@ from .search.results import LabelledResults, ResultArrays, Settings, Status, con
 from .search.rounds import Search
 from .search.solving import search_of, solve
 from .table.schema import Rows, read_row, read_rows
+
+if TYPE_CHECKING:
+    from acbfi.plans.explore import Exploration
 
 # %% ../nbs/08_explainer.ipynb #e16c0258
 def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibility: float | None) -> list[str]:
@@ -243,8 +246,34 @@ class _Checking(_Base):
         stored, problem = labelled_results(plans), self._problem
         return recheck(problem, self._settings(problem), stored)
 
+# %% ../nbs/08_explainer.ipynb #bf4f9c60
+class _Presenting(_Prescribing, _Scheduling):
+    def explore(
+        self,
+        row: Any,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> "Exploration":
+        "A Jupyter widget to try actions by hand, lock some, and ask for the best plan from the rest."
+        try:
+            import ipywidgets  # noqa: F401
+        except ImportError:
+            raise ImportError("explore needs ipywidgets: pip install 'acbfi[notebooks]'.") from None
+        from acbfi.plans.explore import Exploration
+
+        rows = read_row(self._problem.schema, row)
+        problem = self._problem_for_advice(rows, None, exclude, levers)[0]
+
+        def current_problem() -> Problem:
+            nonlocal problem
+            problem = problem.current()
+            return problem
+
+        return Exploration(current_problem, rows.X[0])
+
 # %% ../nbs/08_explainer.ipynb #dd1baf90
-class Explainer(_Diagnosing, _Prescribing, _Scheduling, _Checking):
+class Explainer(_Presenting, _Checking, _Diagnosing):
     "Causal recourse for one model and one goal."
 
     def __init__(
