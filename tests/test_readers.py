@@ -6,10 +6,14 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from families import FAMILIES
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
 from test_exactness import check_against_brute_force, make_world
 
-from acbfi import Explainer
+from acbfi import Domain, Explainer
 from acbfi._util.programs import bounds, compile_terms
 from acbfi._util.terms import reading
 
@@ -45,8 +49,39 @@ def test_family(family, seed):
     (copy,), X = problem.copies, rng.permuted(np.tile(problem.sample, (4, 1)), axis=0)
     met, (accepted, refused) = meets(problem.schema.frame(X)), surely(copy, X)
     assert copy.knows(problem.schema, X).all() and met[accepted].all() and not met[refused].any()
-    assert (accepted | refused).mean() > (0.95 if family == "isotonic_plateau" else 0.4)  # the rest are ties
+    assert (accepted | refused).mean() > 0.4  # the rest are ties
     assert np.allclose(copy.judge(X).score, problem.judge(X).score, atol=1e-4)
     if family != "statsmodels_formula":  # patsy's formulas can't be pickled
         assert np.array_equal(pickle.loads(pickle.dumps(copy)).judge(X).met, copy.judge(X).met)
     check_against_brute_force(world, explainer, meets, 2, 0.1, people=3)
+
+
+@pytest.mark.parametrize("threshold", [None, 0.5, 1])
+@pytest.mark.parametrize("desired", [0, 1])
+def test_a_plateau_is_decided(desired, threshold):
+    """The calibrator is 0, then exactly 0.5, then 1. No row on those stretches is left as a near tie."""
+    X = pd.DataFrame({"pay": np.repeat(np.arange(30), 2)})
+    y = np.r_[[0] * 20, [0, 1] * 10, [1] * 20]
+    model = CalibratedClassifierCV(FrozenEstimator(LogisticRegression().fit(X, y)), method="isotonic").fit(
+        X, y
+    )
+    assert (model.predict_proba(X)[20:40] == 0.5).all()
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=desired, threshold=threshold)
+    met = model.predict_proba(X)[:, desired] >= threshold if threshold else model.predict(X) == desired
+    accepted, refused = surely(explainer._problem.copies[0], X.to_numpy(float))
+    inside = ~X.pay.isin([9, 10, 19, 20])
+    assert np.array_equal(accepted[inside], met[inside]) and np.array_equal(refused[inside], ~met[inside])
+    plan = explainer.prescribe({"pay": 0 if desired else 29})
+    assert (plan.status, plan.actions) == ("optimal", {"pay": X.pay[met].iloc[desired - 1]})
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_statsmodels_without_a_formula(named):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"pay": rng.integers(0, 40, 200), "age": rng.integers(20, 60, 200)})
+    y, design = (X.pay + rng.logistic(0, 4, 200) > 25) * 1, sm.add_constant(X if named else X.to_numpy())
+    results = sm.Logit(y, design).fit(disp=0)
+    explainer = Explainer(results, X, Domain(mutable=["pay"]), desired=1, threshold=0.8)
+    least = next(pay for pay in range(40) if np.ravel(results.predict([[1, pay, 30]]))[0] >= 0.8)
+    assert "Search: exact" in repr(explainer)
+    assert explainer.prescribe({"pay": 3, "age": 30}).actions == {"pay": least}

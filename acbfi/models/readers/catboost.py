@@ -77,7 +77,7 @@ def _numbering(estimator: Any, handed: Any) -> _Numbering:
 
 def _exported(estimator: Any, labels: dict[int, list[str]]) -> dict[str, Any]:
     "The model as JSON, with the hash of each of `labels`."
-    from catboost import Pool
+    from catboost import Pool  # type: ignore[import-untyped,unused-ignore]
 
     pool = None
     if labels:

@@ -35,7 +35,7 @@ class _LabelBins:
         ]
 
     def transform(self, data: Any) -> Floats:
-        from interpret.glassbox._ebm._bin import eval_terms
+        from interpret.glassbox._ebm._bin import eval_terms  # type: ignore[import-untyped,unused-ignore]
 
         ebm, frame = self.ebm, pd.DataFrame(data.toarray() if hasattr(data, "toarray") else data)
         Z = np.zeros(frame.shape)
@@ -43,7 +43,7 @@ class _LabelBins:
         found = eval_terms(data, len(Z), ebm.feature_names_in_, ebm.feature_types_in_, ebm.bins_, labelled)
         for (j,), (bins,) in zip(labelled, found, strict=True):
             Z[:, j] = np.where(bins < 0, max(ebm.bins_[j][0].values(), default=0) + 1, bins)
-        for j in np.flatnonzero(np.equal(ebm.feature_types_in_, "continuous")):
+        for j in np.flatnonzero(np.equal(ebm.feature_types_in_, "continuous")).tolist():
             Z[:, j] = frame.iloc[:, j].to_numpy(np.float64, na_value=np.nan)
         return Z
 
