@@ -60,21 +60,21 @@ def _with_options(source: str, options: dict[str, Any]) -> str:
     return "".join(f"#| {key}: {json.dumps(value)}\n" for key, value in options.items()) + source
 
 
-def _is_shown_code(cell: Any) -> bool:
-    return cell.cell_type == "code" and bool(cell.get("source"))
+def _code(cell: Any) -> str:
+    "A cell's source without its directives. A hidden cell has none."
+    return re.sub(r"\A(#\|.*\n?)*", "", cell.get("source") or "").strip()
 
 
 def _fold(cells: list[Any]) -> None:
     imports = ""
     for cell in cells:
-        exported = "export" in cell.directives_
-        if "code-fold" in cell.directives_ or cell.directives_.get("echo") == "false":
+        if "export" not in cell.directives_:
             continue
-        if exported and only_imports(cell.source):
-            imports, cell.source = f"{imports}{cell.source.strip()}\n\n\n", None
-        elif exported:
-            code = imports + re.sub(r"(?m)^#\|.*\n", "", cell.source)
-            cell.source = _with_options(code, {"code-fold": True, "code-summary": fold_label(cell.source)})
+        code = _code(cell)
+        if only_imports(code):
+            imports, cell.source = f"{imports}{code}\n\n\n", None
+        else:
+            cell.source = _with_options(imports + code, {"code-fold": True, "code-summary": fold_label(code)})
             imports = ""
 
 
@@ -86,9 +86,9 @@ class PageRules:
 
     def begin(self) -> None:
         for cell in self.nb.cells:
-            if cell.cell_type == "code" and not (cell.get("source") or "").strip():
-                cell.source = None  # as a `default_exp` cell is, once its directive has gone
-        cells = list(filter(_is_shown_code, self.nb.cells))
+            if cell.cell_type == "code" and not _code(cell):
+                cell.source = None  # such as the one that holds `default_exp`
+        cells = [cell for cell in self.nb.cells if cell.cell_type == "code" and _code(cell)]
         for cell in cells:
             for output in cell.outputs:
                 _html_as_markdown(output.get("data", {}))
