@@ -196,7 +196,7 @@ def test_a_set_of_classes_and_a_score_that_is_no_probability(model, path):
     X = pd.DataFrame({"x": range(9)})
     model.fit(X, list("aaabbbccc"))
     plans = Explainer(model, X, Domain(immutable=[]), desired={"b", "c"}).prescribe_many(X)
-    assert reloaded(plans, path)[0].message == plans[0].message and "b or c" in plans[0].message
+    assert reloaded(plans, path)[0].message == plans[0].message and "'b' or 'c'" in plans[0].message
 
 
 def test_a_thermometer_and_an_odd_row_of_dummies(path):

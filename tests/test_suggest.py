@@ -88,7 +88,7 @@ def test_a_direction_needs_to_know_what_is_desired():
     assert Domain.suggest(X, model, desired="good").levers == {"pay": Lever("up"), "debt": Lever("down")}
     assert Domain.suggest(X, model, desired="bad").levers == {"pay": Lever("down"), "debt": Lever("up")}
     undirected = Domain.suggest(X, model)
-    assert not undirected.levers and "P(good) rises" in undirected.evidence.evidence[0]
+    assert not undirected.levers and "the chance of 'good' rises" in undirected.evidence.evidence[0]
     with pytest.raises(ValueError, match="pass the model"):
         Domain.suggest(X, desired="good")
 

@@ -171,15 +171,13 @@ def _tidied(domain: Domain) -> dict[str, Any]:
 
 
 def _with_formulas_replaced(domain: Domain) -> dict[str, Any]:
-    # Code takes a formula's place. The name of a fitted form doesn't, since a formula needs no fitting.
-    forms = [name for name in domain.formulas if isinstance(domain.mechanisms.get(name), str)]
-    mechanisms = {name: mechanism for name, mechanism in domain.mechanisms.items() if name not in forms}
-    replaced = {name: text for name, text in domain.formulas.items() if name in mechanisms}
+    if both := [name for name in domain.formulas if isinstance(domain.mechanisms.get(name), str)]:
+        raise ValueError(f"{listing(both)} can't have both a formula and a fitted form: drop one of them.")
+    replaced = {name: text for name, text in domain.formulas.items() if name in domain.mechanisms}
     return {
         "formulas": {name: text for name, text in domain.formulas.items() if name not in replaced},
         "edges": tuple(dict.fromkeys([*domain.edges, *_implied_edges(replaced, domain.names())])),
         "indirect": tuple(dict.fromkeys([*domain.indirect, *replaced])),
-        "mechanisms": mechanisms,
     }
 
 # %% ../../nbs/01_domain.ipynb #c28e56b8

@@ -16,6 +16,7 @@ import numpy as np
 
 from .._util.arrays import Floats
 from .._util.names import plain
+from ..domain.labels import Words
 
 # %% ../../nbs/internals/04_models/01_goal.ipynb #1ff617d1
 @dataclass(frozen=True)
@@ -52,19 +53,10 @@ class Goal:
 
     @property
     def score_name(self) -> str:
-        if self.numeric:
-            return "the model's output"
-        labels = " or ".join(map(str, self.classes))
-        return f"P({labels})" if self.is_probability else f"the score for {labels}"
+        return Words().score_name(self)
 
     def __str__(self) -> str:
-        if self.numeric:
-            ends = zip(("at least", "at most"), self.desired, strict=True)
-            limits = [f"{words} {end:g}" for words, end in ends if end is not None]
-            return f"{self.score_name} is {' and '.join(limits)}"
-        if self.threshold is None:
-            return f"the prediction is {' or '.join(map(repr, self.classes))}"
-        return f"{self.score_name} is at least {self.threshold:g}"
+        return Words().goal(self)
 
 # %% ../../nbs/internals/04_models/01_goal.ipynb #495834aa
 def _ends(desired: Any) -> tuple[float | None, float | None]:

@@ -18,6 +18,7 @@ from .._util.text import counted, html, joined
 from .audit import audit
 from .plan import Plan
 from .records import read_records, write_records
+from .wording import PlanWording
 from ..problem import Problem
 from ..search.results import LabelledResults, Status
 from ..table.columns import Numbers
@@ -86,9 +87,11 @@ class Plans(Sequence[Plan]):
     def audit(
         self,
         by: Any,  # A feature's name, a Series with the rows' index, or one label per row
+        *,
+        reference: Any = None,  # The group that the others are compared with; by default, the largest
     ) -> pd.DataFrame:
-        "For each group, the share with a plan, the share proved to have none, and the cost, with 95% intervals."
-        return audit(self._labelled, by)
+        "For each group, the share with a plan, the cost, and their ratios to a reference, with 95% intervals."
+        return audit(self._labelled, by, reference)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write one readable record per person, as JSON Lines. The file is replaced whole or not at all."
@@ -104,17 +107,18 @@ class Plans(Sequence[Plan]):
         tally = joined(
             [f"{count:,} {status.name}" for status, count in zip(Status, counts, strict=True) if count]
         )
-        return f"{counted(len(self), 'plan')}{': ' * bool(tally)}{tally}."
+        return f"{counted(len(self), 'plan')}: {tally}." if tally else "0 plans."
 
     def __repr__(self) -> str:
         return "\n".join([self._tally(), *(f"- {plan!r}" for plan in (self if len(self) <= 5 else ()))])
 
     def _repr_html_(self) -> str:
         head = self[:10].to_frame()[["status", "cost", "score_before", "score_after"]]
-        head["actions"] = [
-            joined([f"{name} → {v}" for name, v in plan.actions.items()]) for plan in self[:10]
-        ]
-        return html(f"{self._tally()}{' The first 10:' * (len(self) > 10)}", head)
+        head["actions"] = [joined(PlanWording(plan._labelled).action_phrases({})) for plan in self[:10]]
+        words, goal = PlanWording(self._labelled).words, self._labelled.settings.goal
+        for column in ("score_before", "score_after"):
+            head[column] = ["" if np.isnan(score) else words.score(goal, score) for score in head[column]]
+        return html(f"{self._tally()} The first 10:" if len(self) > 10 else self._tally(), head)
 
     def __eq__(self, other: object) -> bool:
         return self._labelled == other._labelled if isinstance(other, Plans) else NotImplemented

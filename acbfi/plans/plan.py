@@ -15,14 +15,14 @@ import pandas as pd
 
 from .._util.arrays import Floats
 from .._util.names import Name
-from .._util.text import brief, counted, html, in_full, joined
+from .._util.text import html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
 from .ranges import Ranges, ranges_of, score_alone
 from .records import write_records
+from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
 from ..search.acceptance import assess
 from ..search.results import LabelledResults, Status
-from ..table.columns import Numbers
 from ..table.schema import Rows
 
 # %% ../../nbs/06_plans.ipynb #addef652
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def score_before(self) -> float:
-        "P(desired), or the numeric output, for the row as it is."
+        "The chance of the desired outcome, or the numeric output, for the row as it is."
         return float(self._results.score_before[0])
 
     @property
@@ -139,70 +139,35 @@ class Plan:
     @property
     def slack(self) -> str:
         "`ranges` and `score_without_downstream`, in words."
-        steps = []
-        for name, span in self.ranges.items():
-            values = list(dict.fromkeys(map(in_full, span)))
-            target = " or ".join(values)
-            if isinstance(span, tuple) and values[1:]:
-                words = "anything from {} to {}" if self._verb(name) == "change" else "between {} and {}"
-                target = words.format(*values)
-            steps.append(f"{self._verb(name)} {name} {'at' if self._verb(name) == 'hold' else 'to'} {target}")
-        sentences = [_sentence(joined(steps))] if steps else []
+        wording, rooms = PlanWording(self._labelled), _rooms(self)
+        steps = [room_phrase(wording.words, each, rooms[each.feature]) for each in wording.actions if rooms]
+        phrases = [joined(steps)] if steps else []
         if not self._ranges.proved:
             tried = "each step, with a few values of the other actions" if steps[1:] else "each step"
-            sentences.append(f"That was tried at {tried}, but not in between.")
+            phrases.append(f"that was tried at {tried}, but not in between")
         if self.downstream:
-            score = f"{self._labelled.settings.goal.score_name} is {brief(self.score_without_downstream, 3)}"
-            sentences.append(f"If the downstream effects fail to happen, {score}.")
-        return " ".join(sentences)
+            score = wording.score_is(self.score_without_downstream)
+            phrases.append(f"if the downstream effects fail to happen, {score}")
+        return " ".join(map(sentence, phrases))
 
-    def _verb(self, name: Name) -> str:
-        j = self._labelled.schema.position(name)
-        change = self._results.after[0, j] - self._results.before[0, j]
-        if change and not isinstance(self._labelled.schema.columns[j], Numbers):
-            return "change"
-        return "raise" if change > 0 else "lower" if change < 0 else "hold"
+    @property
+    def instructions(self) -> list[str]:
+        "One sentence for each action, with its room unless the plan is a stored one."
+        rooms = _rooms(self) if self._problem is not None and self.actions else {}
+        return list(map(sentence, PlanWording(self._labelled).action_phrases(rooms)))
 
-    def _verdict(self) -> str:
-        settings, status = self._labelled.settings, self.status
-        goal, levers = settings.goal, counted(settings.max_levers, "lever")
-        aim = f"{goal}" + (
-            f", under the model and {counted(settings.challengers, 'challenger')}"
-            * bool(settings.challengers)
-        )
-        now = f"{goal.score_name} is {brief(self.score_before, 3)}"
-        moves = f"{goal.score_name} goes from {brief(self.score_before, 3)} to {brief(self.score_after, 3)}"
-        moves += f", at a cost of {brief(self.cost, 3)}"
-        penalty = f", counting {settings.lever_penalty:g} for each action" * (settings.lever_penalty > 0)
-        sentences = {
-            "optimal": [moves, f"no allowed plan of up to {levers} is cheaper{penalty}"],
-            "found": [moves, "that meets the goal"],
-            "already_met": [f"the goal is met already ({aim})"],
-            "infeasible": [now, f"no allowed plan of up to {levers} meets the goal ({aim})"],
-            "not_found": [now, f"no plan was found that meets the goal ({aim}), though one may exist"],
-            "invalid_row": [],
-        }[status]
-        if status == "found" and self.bound > 0:
-            sentences.append(f"no allowed plan costs less than {brief(self.bound, 3)}{penalty}")
-        if status == "not_found" and settings.method == "what_if":
-            sentences = [moves, f"that falls short of the goal ({aim})"]
-        return " ".join(filter(None, [*map(_sentence, sentences), self._results.note[0]]))
+    @property
+    def consequences(self) -> list[str]:
+        "One sentence for each downstream change."
+        wording = PlanWording(self._labelled)
+        return [
+            f"This is expected to move {effect_phrase(wording.words, each)}." for each in wording.downstream
+        ]
 
     @property
     def message(self) -> str:
         "The plan in plain sentences, or why there is none."
-        row, sentences = self.row, []
-        if actions := self.actions:
-            steps = [
-                f"{self._verb(name)} {name} "
-                + (f"at {in_full(v)}" if v == row[name] else f"from {in_full(row[name])} to {in_full(v)}")
-                for name, v in actions.items()
-            ]
-            sentences.append(_sentence(joined(steps)))
-        if downstream := self.downstream:
-            follow = [f"{name} from {brief(row[name])} to {brief(v)}" for name, v in downstream.items()]
-            sentences.append(f"That is expected to move {joined(follow)}.")
-        return " ".join([*sentences, self._verdict()])
+        return PlanWording(self._labelled).message(_promised_rooms(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write this plan as a file of one record, which `Plans.load` reads."
@@ -212,11 +177,9 @@ class Plan:
         return f"[{self.status}] {self.message}"
 
     def _repr_html_(self) -> str:
-        row = self.row
-        changes = [(name, "action", in_full(row[name]), in_full(v)) for name, v in self.actions.items()]
-        changes += [(name, "downstream", brief(row[name]), brief(v)) for name, v in self.downstream.items()]
-        table = pd.DataFrame(changes, columns=["feature", "kind", "before", "after"]).set_index("feature")
-        return html(f"[{self.status}] {self._verdict()}", *([table.rename_axis(None)] if changes else []))
+        wording = PlanWording(self._labelled)
+        table = wording.table(_promised_rooms(self))
+        return html(f"[{self.status}] {wording.verdict()}", *([table] if len(table) else []))
 
     def __eq__(self, other: object) -> bool:
         return self._labelled == other._labelled if isinstance(other, Plan) else NotImplemented
@@ -224,6 +187,19 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self._labelled,)
 
+# %% ../../nbs/06_plans.ipynb #bb30be0e
+def _rooms(plan: Plan) -> dict[Name, Room]:
+    "The plan's ranges, and whether each runs on to its lever's bound."
+    problem, x, actions = plan._with_model("ranges")
+    rooms = {}
+    for (j, codes), (name, span) in zip(plan._ranges.spans.items(), plan.ranges.items(), strict=True):
+        grid = problem.features.each[j].grid
+        beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)
+        rooms[name] = Room(span, open_ended=actions[j] != x[j] and not beyond.any())
+    return rooms
 
-def _sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:]}."
+
+def _promised_rooms(plan: Plan) -> dict[Name, Room]:
+    "The rooms, if a tolerance was asked for and the model is at hand."
+    promised = plan._labelled.settings.tolerance and plan._problem is not None and plan.actions
+    return _rooms(plan) if promised else {}

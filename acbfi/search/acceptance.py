@@ -14,7 +14,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
 from .._util.names import Name
-from .._util.text import brief, joined
+from .._util.text import joined
 from ..conditions import ModelCondition, together
 from ..models.model import Verdict
 from ..models.scoring import why_refused
@@ -56,10 +56,10 @@ class Assessment:
         for j in np.flatnonzero(np.isinf(problem.propagator.apply(X, A, problem.schema)[1][0])):
             feature = problem.features.each[j]
             if np.isnan(A[0, j]) or not feature.lever.direction:
-                return f"The mechanism of {feature.name!r} has no value after these actions."
+                return f"The mechanism of {problem.features.quoted_name(j)} has no value after these actions."
             return (
-                f"{feature.name!r} may only go {feature.lever.direction}, and the other actions already take it "
-                f"past {feature.column.value(A[0, j])!r}."
+                f"{problem.features.quoted_name(j)} may only go {feature.lever.direction}, and the other "
+                f"actions already take it past {problem.features.quoted_value(j, A[0, j])}."
             )
         broken = [
             str(rule) for rule in problem.of_kind("rule") if not rule.judge(problem.schema, X, Y).met[0]
@@ -80,7 +80,9 @@ class Assessment:
         if stated := self.unmet(i, "policy", "plausibility"):
             return f"It fails {joined(stated)}."
         if not self.verdicts[0].met[i]:
-            return f"The model misses the goal ({self.problem.goal}), with a score of {brief(float(self.score[i]), 3)}."
+            words, goal = self.problem.features.words, self.problem.goal
+            score = words.score(goal, self.score[i])
+            return f"The model misses the goal, with a score of {score}. The goal is {words.goal(goal)}."
         if challengers := self.unmet(i, "challenger"):
             return f"The model accepts it, but not {joined(challengers)}."
         return f"It holds as it is, but not if it is overshot by up to {self.problem.tolerance:g} scales."

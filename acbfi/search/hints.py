@@ -13,7 +13,7 @@ import numpy as np
 
 from .._util.arrays import Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import kernel
-from .._util.text import brief, in_full
+from .._util.text import brief
 from ..conditions import together
 from ..models.model import Verdict
 from ..problem import Problem
@@ -64,7 +64,7 @@ def _outside(feature: Feature) -> list[float]:
 def _past_the_limits(feature: Feature) -> Floats:
     "Values from all over a lever's column, whatever its limits."
     outside, profile = _outside(feature), feature.profile
-    if not feature.lever.given.keys() - {"weight", "order", "direction", "codes"}:
+    if not feature.lever.given.keys() - {"weight", "order", "direction", "codes", "per_period"}:
         inside = np.empty(0)
     elif profile.few is not None:
         inside = profile.few[: _VALUES - len(outside)]
@@ -131,10 +131,10 @@ def _climb(problem: Problem, X: Floats) -> list[Floats]:
 def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
     features, acted = problem.features, np.flatnonzero(~np.isnan(actions)).tolist()
     for j in acted:
-        feature = features.each[j]
+        feature, name = features.each[j], features.quoted_name(j)
         if j in problem.excluded:
-            value = in_full(feature.column.value(actions[j]))
-            return f"A plan exists if {feature.name!r} isn't excluded: setting it to {value} would do."
+            value = features.words.value(feature.name, feature.column.value(actions[j]), exact=True)
+            return f"A plan exists if {name} isn't excluded: setting it to {value} would do."
         if objection := features.objection(j, x[j], actions[j]):
             low, high = feature.bounds
             assumed = (
@@ -144,9 +144,7 @@ def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
                 and feature.lever.high is None
             )
             source = " That bound is the background's; Lever(low=, high=) overrides it." if assumed else ""
-            return (
-                f"A plan exists if the limits on {feature.name!r} are relaxed. At present {objection}{source}"
-            )
+            return f"A plan exists if the limits on {name} are relaxed. At present {objection}{source}"
     way = (
         f"max_levers={len(acted)}"
         if len(acted) > problem.max_levers

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._util.arrays import Floats
 from .._util.names import listing
-from .._util.text import brief, joined
+from .._util.text import joined
 from ..conditions import Condition
 from ..problem import Problem
 from .results import ResultArrays
@@ -50,25 +50,26 @@ def conditions_in_the_way(
     return notes
 
 
-def best_score_note(score: float) -> str:
-    return "" if np.isnan(score) else f"The best score reached was {brief(float(score), 3)}."
+def best_score_note(problem: Problem, score: float) -> str:
+    shown = problem.features.words.score(problem.goal, score)
+    return "" if np.isnan(score) else f"The best score reached was {shown}."
 
 
 def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
     "Sentences on the levers that the person `x` can't use, for a gap or for something that was assumed of the column."
     features, notes = problem.features, []
-    if gaps := [problem.schema.names[j] for j in features.levers if np.isnan(x[j])]:
+    if gaps := [features.words.name(problem.schema.names[j]) for j in features.levers if np.isnan(x[j])]:
         notes.append(f"No plan may set {listing(gaps)}, which this row lacks.")
     known = features.without_codes(x)
     for j in (j for j in features.levers if not np.isnan(x[j])):
-        feature, value = features.each[j], brief(problem.schema.columns[j].value(x[j]))
+        feature, name = features.each[j], features.quoted_name(j)
         if np.isnan(known[j]):
             notes.append(
-                f"No plan may set {feature.name!r}, whose {value} is read as a special code. "
+                f"No plan may set {name}, whose {features.quoted_value(j, x[j])} is read as a special code. "
                 "Lever(codes=) overrides that."
             )
-        elif not feature.lever.given.keys() - {"weight", "order", "codes"} and not any(
+        elif not feature.lever.given.keys() - {"weight", "order", "codes", "per_period"} and not any(
             map(len, features.moves(j, x[j]))
         ):
-            notes += [f"No plan may set {feature.name!r}.", *feature.assumptions]
+            notes += [f"No plan may set {name}.", *feature.assumptions]
     return notes

@@ -162,7 +162,7 @@ def _explain_failures(problem: Problem, results: ResultArrays, reached: Floats, 
     ):
         notes = (
             obstacle,
-            best_score_note(reached[i]),
+            best_score_note(problem, reached[i]),
             results.note[i],
             *unmovable_notes(problem, results.before[i]),
         )

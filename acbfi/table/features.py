@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -390,6 +390,22 @@ class Features:
         "Up to `count` values for lever `j`, spread over the background, that are open to a person at `now`."
         return _coarse(self, j, now, count)
 
+    def quoted_name(self, j: int) -> str:
+        "Feature `j` as a message names it."
+        name = self.each[j].name
+        return repr(self.words.label(name).name or name)
+
+    def quoted_value(self, j: int, number: float, exact: bool = True) -> str:
+        "A value of feature `j` as a message gives it, with a category in quotes."
+        feature = self.each[j]
+        value = feature.column.value(number)
+        text = self.words.value(feature.name, value, exact)
+        return (
+            repr(text)
+            if isinstance(value, str) or value in self.words.label(feature.name).categories
+            else text
+        )
+
     def objection(self, j: int, now: float, value: float) -> str | None:
         "Why a person at `now` can't set feature `j` to `value`, which may be off the step grid."
         return _why_fixed(self, j, now) or (None if value == now else _why_not(self, j, now, value))
@@ -454,35 +470,40 @@ def _why_fixed(features: Features, j: int, now: float) -> str | None:
     elif np.isnan(now):
         state = "missing in this row"
     elif now in feature.codes:
-        state = f"{feature.column.value(now)!r} in this row, a special code"
+        state = f"{features.quoted_value(j, now)} in this row, a special code"
     elif _is_stuck(features.limits, features.grid, j, now):
         state = "held in this row by a dummy column that may not change"
     else:
         return None
-    return f"{feature.name!r} is {state}, so it can't be acted on."
+    return f"{features.quoted_name(j)} is {state}, so it can't be acted on."
 
 
 def _why_not(features: Features, j: int, now: float, value: float) -> str | None:
     feature = features.each[j]
-    lever, show, (low, high) = feature.lever, feature.column.value, _reach(features.limits, j, now)
+    lever, show, (low, high) = (
+        feature.lever,
+        partial(features.quoted_value, j),
+        _reach(features.limits, j, now),
+    )
+    start = show(now, exact=False)
     only_listed = (
         lever.values or not isinstance(feature.column, Numbers) or feature.profile.encoded is not None
     )
     if value in feature.codes:
         reason = "that is a special code"
     elif (value - now) * features.limits[j]["direction"] < 0:
-        reason = f"it may only go {lever.direction} from {show(now)!r}"
+        reason = f"it may only go {lever.direction} from {start}"
     elif only_listed and feature.step is None and value not in feature.grid:
-        reason = f"its allowed values are {listing(map(show, feature.grid))}"
+        reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
     elif not feature.bounds[0] <= value <= feature.bounds[1]:
-        reason = f"its bounds are {show(feature.bounds[0])!r} and {show(feature.bounds[1])!r}"
+        reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
     elif not low <= value <= high:
-        reason = f"it may move at most {lever.max_change} from {show(now)!r}"
+        reason = f"it may move at most {lever.max_change} from {start}"
     elif now - (least := _least_move(features.limits, j, now)) < value < now + least:
-        reason = f"it must move at least {lever.min_change} from {show(now)!r}"
+        reason = f"it must move at least {lever.min_change} from {start}"
     else:
         return None
-    return f"{feature.name!r} can't be set to {show(value)!r}: {reason}."
+    return f"{features.quoted_name(j)} can't be set to {show(value)}: {reason}."
 
 # %% ../../nbs/internals/03_table/06_features.ipynb #7b2541c3
 def _with_lever(schema: Schema, feature: Feature, name: Name, lever: Lever) -> Feature:
