@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -11,7 +13,9 @@ from sklearn.svm import SVC, SVR
 from test_exactness import make_world
 
 from acbfi import Domain, Explainer, Lever, datasets
+from acbfi.models.model import Caller
 from acbfi.search.general.refining import General
+from acbfi.search.hints import hints
 
 KINDS = ["binary", "multiclass", "interval", "flat", "challenged"]
 SQUARE = pd.DataFrame(np.random.default_rng(0).integers(0, 101, (400, 4)), columns=list("abcd"))
@@ -153,3 +157,63 @@ def test_two_hundred_levers():
     score = lambda rows: np.minimum(rows.x17, 9) + np.minimum(rows.x150, 12) + rows.x3 / 100  # noqa: E731
     plan = Explainer(score, X, Domain(immutable=[]), desired=(21, None)).prescribe(dict.fromkeys(X, 0))
     assert plan.actions == {"x17": 9, "x150": 12} and plan.evaluations <= 1500
+
+
+@pytest.mark.parametrize("faults", [2, 3])
+def test_it_mends_several_faulty_sensors_together(faults):
+    rng = np.random.default_rng(faults)
+    readings = rng.normal(size=(1000, 3)) @ rng.normal(size=(3, 8)) + rng.normal(0, 0.05, (1000, 8))
+    X = pd.DataFrame(readings.round(2)).add_prefix("sensor ")
+    pca = PCA(3).fit(X)
+
+    def error(rows):
+        return ((rows.to_numpy() - pca.inverse_transform(pca.transform(rows))) ** 2).sum(axis=1)
+
+    limit = np.quantile(error(X), 0.95)
+    broken = rng.permuted(np.tile(np.arange(8) < faults, (20, 1)), axis=1)
+    rows = X[error(X) < limit].head(20) + broken * rng.choice([-1.5, 1.5], (20, 8))
+    domain = Domain(immutable=[], levers=dict.fromkeys(X, Lever(step=0.01)))
+    plans = Explainer(error, X, domain, desired=(None, limit)).prescribe_many(rows)
+    assert sum(plan.success and error(plan.counterfactual)[0] <= limit for plan in plans) >= 18
+    assert not any("steps" in plan.message for plan in plans)
+
+
+def test_the_steps_are_blamed_only_if_no_value_on_them_will_do():
+    def advice(low, high):
+        domain = Domain(mutable=["a"], levers={"a": Lever(step=7)})
+        data = pd.DataFrame({"a": np.arange(71.0)})
+        return hints(
+            Explainer(lambda rows: rows.a, data, domain, desired=(low, high))._problem, np.ones((1, 1))
+        )
+
+    assert "finer steps" in advice(29, 31)[2][0]
+    actions, verdict, words = advice(27, 31)
+    assert actions[0, 0] == 28 and verdict.met[0] and words == [""]
+
+
+def test_rules_policies_codes_and_least_changes_hold():
+    X = SQUARE.assign(d=SQUARE.d.where(SQUARE.index % 10 > 0, -9))
+    levers = {"b": Lever(min_change=30), "d": Lever(codes=[-9])}
+    explainer = Explainer(
+        lambda rows: 3 * rows.a + 2 * rows.b + rows.c + 9 * rows.d,
+        X,
+        Domain(immutable=[], levers=levers, rules=["a <= before(a) + 20"]),
+        desired=(60, None),
+        policy={"floor": "c >= before(c) + 5"},
+    )
+    plan = explainer.prescribe(ORIGIN | {"d": -9}, General())
+    a, b, c = np.meshgrid(range(10, 31), [10, *range(40, 101)], range(15, 101))
+    scale = explainer.features.scale
+    cost = (
+        (a - 10) / scale.a + (b - 10) / scale.b + (c - 10) / scale.c + 0.5 * (a > 10) + 0.5 * (b > 10) + 0.5
+    )
+    assert plan.cost + 0.5 * len(plan.actions) == pytest.approx(cost[3 * a + 2 * b + c - 81 >= 60].min())
+
+
+def test_a_fast_copy_spares_the_real_model(diabetes, monkeypatch):
+    _, X, domain, rows = diabetes
+    model = GradientBoostingClassifier(n_estimators=10).fit(X, X.index.isin(rows.index))
+    explainer, scored, ask = Explainer(model, X, domain, desired=False), [], Caller.ask
+    monkeypatch.setattr(Caller, "ask", lambda *call: scored.append(len(call[2])) or ask(*call))
+    plan = explainer.prescribe(X[model.predict(X)].iloc[0], General())
+    assert plan.status == "found" and 0 < sum(scored) < 10 < plan.evaluations

@@ -153,11 +153,30 @@ def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
     return f"A plan exists with {way}."
 
 
+def _on_the_grid(problem: Problem, X: Floats, A: Floats) -> Floats:
+    "`A` with each value rounded down to an allowed one, and rounded up."
+    rounded = np.array([A, A])
+    for i, j in zip(*np.nonzero(~np.isnan(A)), strict=True):
+        down, up = problem.features.moves(j, X[i, j])
+        side = down[::-1] if A[i, j] < X[i, j] else up
+        places = side.searchsorted(A[i, j], "right") - 1, side.searchsorted(A[i, j])
+        rounded[:, i, j] = side.take(places, mode="clip") if len(side) else np.nan
+    return rounded
+
+
 def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     "Each person's best allowed actions, what the real model says of them, and which limit to relax."
-    A = np.array(_climb(problem, X))
+    best, further, swapped, longer = _climb(problem, X)
+    # A limit isn't to blame if the nearest values within it do as well.
+    allowed = [best, *_on_the_grid(problem, X, further), *_on_the_grid(problem, X, swapped)]
+    A = np.array([*allowed, further, swapped, longer])
     assessed = assess(problem, np.tile(X, (len(A), 1)), A.reshape(-1, X.shape[1]))
     holds, advice = assessed.holds.reshape(A.shape[:2]), [""] * len(X)
-    for i in np.flatnonzero(holds.any(axis=0) & ~holds[0]):
+    for i in np.flatnonzero(holds.any(axis=0) & ~holds[: len(allowed)].any(axis=0)):
         advice[i] = _advice(problem, X[i], A[holds[:, i].argmax(), i])
-    return A[0], Verdict._make(column[: len(X)] for column in together(assessed.verdicts)), advice
+    rows = holds[: len(allowed)].argmax(axis=0) * len(X) + np.arange(len(X))
+    return (
+        assessed.actions[rows],
+        Verdict._make(column[rows] for column in together(assessed.verdicts)),
+        advice,
+    )
