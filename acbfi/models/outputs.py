@@ -185,7 +185,7 @@ def normalised(shares: Sequence[Term], precision: float) -> Outputs:
 
     return Outputs(precision, ranks=[rounded(share, precision) for share in shares], probability=probability)
 
-
+# %% ../../nbs/internals/04_models/05b_outputs.ipynb #fefabd95
 def averaged(members: Sequence[Outputs], weights: Sequence[float] | None = None) -> Outputs:
     "The weighted mean of regressors' predictions, or of classifiers' probabilities."
     given = np.ones(len(members)) if weights is None else np.asarray(weights, float)

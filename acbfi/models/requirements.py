@@ -106,7 +106,7 @@ def _merged(margins: Sequence[Margin], weights: Floats) -> Margin:
     )
     return Margin(nodes, roots, slopes, float(base), float(tolerance), votes, smooth)
 
-
+# %% ../../nbs/internals/04_models/12b_requirements.ipynb #7a1494fb
 def _family(margin: Margin) -> int:
     "A key that is the same for margins that can be merged."
     if margin.smooth is None:

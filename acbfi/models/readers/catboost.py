@@ -129,7 +129,7 @@ def _counter_values(counter: dict[str, Any], stored: dict[str, Any], keys: Any) 
     values = (share + np.float32(counter["shift"])) * np.float32(counter["scale"])
     return np.asarray(values[pd.Index(hashes[used]).get_indexer(keys.ravel())].reshape(keys.shape))
 
-
+# %% ../../../nbs/internals/04_models/06_readers/06_catboost.ipynb #d6bfd39f
 class _Questions:
     "The questions that a model's splits ask."
 
