@@ -1,10 +1,15 @@
 """Reasons are steady, and leave special codes and refused rows out."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from acbfi import Domain, Explainer, Lever, datasets
 
@@ -52,3 +57,22 @@ def test_a_row_that_the_model_refuses_has_no_diagnosis():
     X = pd.DataFrame({"a": [1.0, 2, 3]})
     with pytest.raises(ValueError, match="'a' is missing"):
         Explainer(lambda rows: rows.a.astype(int), X, desired=(9, None)).diagnose({"a": np.nan})
+
+
+def test_a_portfolios_reasons_are_each_persons_and_point_the_way_of_the_coefficients():
+    data = datasets.make_loans(300)
+    numbers = ["annual_income", "dti", "loan_amount", "total_acc"]
+    X, labels = data.X[numbers], {name: data.domain.labels[name] for name in numbers}
+    model = make_pipeline(StandardScaler(), LogisticRegression()).fit(X, data.y)
+    domain, policy = Domain(mutable=["dti", "loan_amount"], labels=labels), {"small": "loan_amount <= 20000"}
+    explainer = Explainer(model, X, domain, desired=0, threshold=0.9, policy=policy)
+    rows = pd.concat([X.nlargest(2, "loan_amount"), X.head(8)]).drop_duplicates()
+    table = pickle.loads(pickle.dumps(explainer.diagnose_many(rows))).reason_table(3)
+    for label, row in rows.iterrows():
+        own = table[table.index.get_level_values(0) == label].droplevel(0)
+        pd.testing.assert_frame_equal(own, explainer.diagnose(row).reason_table(3))
+    assert table.iloc[0][["code", "reason", "direction"]].tolist() == ["small", "loan amount", "too high"]
+    adverse = table[table.direction.str.startswith("too") & table.effect.notna()]
+    raises_risk = pd.Series(model[-1].coef_[0] > 0, numbers)
+    assert len(adverse) and ((adverse.direction == "too high") == adverse.feature.map(raises_risk)).all()
+    assert (adverse.actionable == adverse.feature.isin(domain.mutable)).all()

@@ -11,9 +11,13 @@ import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.text import Text
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
-from acbfi import SCM, Domain, Explainer, Lever, plots
+from acbfi import SCM, Domain, Explainer, Lever, datasets, plots
 from acbfi.cbfi import local_cbfi
 
 ODD = ["$5-$10", "<b>x</b>", r"$\frac$", "_hidden"]
@@ -207,3 +211,28 @@ def test_importing_acbfi_loads_no_plotting_library():
 def test_the_wrong_kind_of_result_is_named(name):
     with pytest.raises(TypeError, match="This plot takes .*, not this list"):
         getattr(plots, name)([])
+
+
+def test_every_plot_uses_the_labels():
+    data = datasets.make_loans(400)
+    numbers = ["annual_income", "dti", "int_rate", "loan_amount"]
+    model = make_pipeline(make_column_transformer((StandardScaler(), numbers)), LogisticRegression())
+    explainer = Explainer(model.fit(data.X, data.y), data.X, data.domain, desired=0, threshold=0.9)
+    rows = data.X[model.predict_proba(data.X)[:, 0] < 0.85].head(6)
+    plans = explainer.prescribe_many(rows)
+    plan = next(plan for plan in plans if plan.actions)
+    for ax in (
+        plots.waterfall(plan),
+        plots.boundary(plan, ["dti", "loan_amount"]),
+        plots.causal_graph(plan),
+        plots.causal_graph(data.domain),
+        plots.graph_check(explainer.scm.check()),
+        plots.decomposition(plan.diagnosis),
+        plots.interaction_graph(plan.diagnosis),
+        plots.interaction_heatmap(plan.diagnosis),
+        plots.population(explainer.diagnose_many(rows)),
+    ):
+        text = drawn(ax)
+        assert "debt-to-income ratio" in text or "loan amount" in text
+        assert "dti" not in text and "loan_amount" not in text
+    assert "RENT" not in drawn(plots.audit(plans.audit("home_ownership")))

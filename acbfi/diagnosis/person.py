@@ -15,8 +15,10 @@ import pandas as pd
 from .._util.arrays import Floats
 from .._util.checks import check_count, is_whole
 from .._util.names import Name
-from .._util.text import brief, html, joined
+from .._util.text import html, joined, sentence
 from .effects import SCREEN_PAST, Effects, effects_of, targets, with_steady_main_effects
+from .reasons import Reason, Reasons, helpful_ways, noise_level, reason_frame, reasons_of
+from ..domain.labels import Words
 from ..models.model import Goal
 from ..models.scoring import why_refused
 from ..problem import Problem
@@ -39,36 +41,42 @@ class Diagnosis:
     failed_policies: dict[str, str]  # The name and text of each policy that they fail
     model_accepts: bool  # Whether their score alone meets the goal
 
-    def _change(self, gain: float) -> str:
-        sign = float(self.goal.sign(np.array([self.score]))[0])
-        return f"{brief(abs(float(gain)), 2)} {'higher' if gain * sign > 0 else 'lower'}"
+    words: Words  # The domain's labels
+    _reasons: Reasons
 
-    @property
-    def _noise(self) -> float:
-        "Effects smaller than this are rounding."
-        return 1e-6 * max(abs(self.score), float(self.effects["c_g1"].abs().max()))
+    def _would_be(self, gain: float) -> str:
+        way = "higher" if gain * self.goal.sign(np.array([self.score]))[0] > 0 else "lower"
+        return f"{self.words.score_name(self.goal)} would be {self.words.score_change(self.goal, gain)} {way}"
 
-    def _main_reasons(self) -> list[str]:
-        if self.failed_policies and self.model_accepts:  # the score is then no reason for the outcome
-            return []
-        gains = self.effects["c_g1"]
-        pull = (-gains if self.met else gains).round(12).sort_values(ascending=False, kind="stable")
-        return [
-            f"{name} is {brief(self.row[name])}, which counts {'toward' if self.met else 'against'} the goal: "
-            f"with other people's values, {self.goal.score_name} would be {self._change(gains[name])} on average."
-            for name in pull.index[pull > self._noise]
-        ]
+    def _score_sentence(self, row: Reason) -> str:
+        judgement = f"counts {'toward' if self.met else 'against'} the goal"
+        if row.direction.startswith("too") and row.reason == self.words.name(row.feature):
+            judgement = f"is {row.direction}"
+        verb = "is" if row.reason == self.words.name(row.feature) else "are"
+        code = f" (reason {row.code})" if row.code else ""
+        return (
+            f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
+            f"{self._would_be(row.effect)} on average{code}."
+        )
+
+    def _policy_sentence(self, row: Reason) -> str:
+        judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
+        text = self.failed_policies[str(row.code)]
+        return (
+            f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
+        )
 
     def _interaction(self) -> list[str]:
         "A sentence on the strongest pair, if any pair interacts."
         pairs = self.pairs.to_numpy()
         i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
-        if abs(pairs[i, j]) <= self._noise or self.failed_policies and self.model_accepts:
+        noise = noise_level(self.score, self.effects["c_g1"])
+        if abs(pairs[i, j]) <= noise or self.failed_policies and self.model_accepts:
             return []
+        one, other = (self.words.name(self.pairs.index[k]) for k in (i, j))
         return [
-            f"{self.pairs.index[i]} and {self.pairs.index[j]} {'act together' if pairs[i, j] > 0 else 'overlap'}: "
-            f"with other people's values for both, {self.goal.score_name} would be "
-            f"{self._change(pairs[i, j])} than their separate effects add up to."
+            f"{one} and {other} {'act together' if pairs[i, j] > 0 else 'overlap'}: with other people's values "
+            f"for both, {self._would_be(pairs[i, j])} than their separate effects add up to."
         ]
 
     def reasons(
@@ -76,24 +84,30 @@ class Diagnosis:
         top: int = 4,  # The most reasons to give
     ) -> list[str]:
         "Any failed policies, the main reasons for the score, and then the strongest interaction if there is room."
-        failed = [
-            f"The policy {name!r} isn't met: it requires {text}."
-            for name, text in self.failed_policies.items()
-        ]
-        return [*failed, *self._main_reasons(), *self._interaction()][: check_count("top", top)]
+        failed = map(self._policy_sentence, self._reasons.of_policies(0))
+        main = map(self._score_sentence, self._reasons.of_score(0, check_count("top", top)))
+        return [*failed, *main, *self._interaction()][:top]
+
+    def reason_table(
+        self,
+        top: int = 4,  # The most reasons to give
+    ) -> pd.DataFrame:
+        "Failed policies and then the main reasons: code, value, direction, effect and whether one can act."
+        rows = self._reasons.of(0, check_count("top", top))
+        return reason_frame(rows, pd.RangeIndex(1, len(rows) + 1, name="rank"))
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:
-        name = self.goal.score_name
+        words, goal = self.words, self.goal
         verb = "meets" if self.model_accepts else "misses"
-        start = f"{name[0].upper()}{name[1:]} is {brief(self.score, 3)}, which {verb} the goal"
+        start = f"{words.score_name(goal)} is {words.score(goal, self.score)}, which {verb} the goal"
         if self.failed_policies:
             names = joined(list(map(repr, self.failed_policies)))
             start += f" for the score, {'but' if self.model_accepts else 'and'} the row fails {names}"
-        start += "."
-        end = f"Targets: {joined([str(name) for name in self.targets]) or 'none'}."
+        end = f"Targets: {joined(list(map(words.name, self.targets))) or 'none'}."
         if len(self.pairs) > SCREEN_PAST:
             end += " Pairs were screened, and those that weren't scored count as zero."
-        return start, self.effects.sort_values("score", ascending=False, kind="stable"), end
+        table = self.effects.sort_values("score", ascending=False, kind="stable")
+        return sentence(start), table.rename(index=words.name), end
 
     def __repr__(self) -> str:
         start, _, end = self._parts()
@@ -149,7 +163,8 @@ def effects_table(effects: Effects, index: pd.Index) -> pd.DataFrame:
 def diagnose(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Diagnosis:
     "The diagnosis of the one person in `rows`."
     failed = problem.with_schema(rows.schema).policy_failures(rows.X[0])
-    problem, others = read_reference(problem.with_schema(rows.schema).alone(), reference)
+    whole = problem.with_schema(rows.schema)
+    problem, others = read_reference(whole.alone(), reference)
     verdict, schema = problem.judge(rows.X), rows.schema
     score, accepted = float(verdict.score[0]), bool(verdict.met[0])
     if np.isnan(score):
@@ -158,6 +173,19 @@ def diagnose(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Diagn
     names = pd.Index(schema.names, name="feature", tupleize_cols=False)
     pairs, pairs_se = (pd.DataFrame(table[0], names, names) for table in (effects.pairs, effects.pairs_se))
     chosen = [schema.names[j] for j in targets(effects.score[0], effects.levers[0])]
-    table, count = effects_table(effects, names), int(effects.evaluations[0])
-    row, met = schema.values(rows.X[0]), accepted and not failed
-    return Diagnosis(table, pairs, pairs_se, chosen, row, score, met, problem.goal, count, failed, accepted)
+    ways, probed = helpful_ways(problem, rows.X, effects)
+    return Diagnosis(
+        effects=effects_table(effects, names),
+        pairs=pairs,
+        pairs_se=pairs_se,
+        targets=chosen,
+        row=schema.values(rows.X[0]),
+        score=score,
+        met=accepted and not failed,
+        goal=problem.goal,
+        evaluations=int(effects.evaluations[0]) + probed,
+        failed_policies=failed,
+        model_accepts=accepted,
+        words=problem.features.words,
+        _reasons=reasons_of(whole, rows.X, verdict.score, verdict.met, effects.c_g1, ways),
+    )

@@ -13,9 +13,12 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import chunks
+from .._util.checks import check_count
 from .._util.text import brief, counted, html
 from .effects import SCREEN_PAST, batch_size
 from .person import REFERENCES, effects_table, read_reference
+from .reasons import Reasons, helpful_ways, reason_frame, reasons_of
+from ..domain.labels import Words
 from ..problem import Problem
 from ..table.schema import Rows
 
@@ -28,6 +31,20 @@ class Population:
     summary: pd.DataFrame  # By feature: `c_g1`, `c_g4`, `score`, `target` and `bottleneck`
     pairs: pd.DataFrame  # The symmetric table of mean C_G4
     skipped: pd.Series  # Why, for each row that couldn't be diagnosed
+    words: Words  # The domain's labels
+    _index: pd.Index
+    _reasons: Reasons
+
+    def reason_table(
+        self,
+        top: int = 4,  # The most reasons for each person
+    ) -> pd.DataFrame:
+        "Everyone's `Diagnosis.reason_table`, by person and rank."
+        top = min(check_count("top", top), len(self.summary) + len(self._reasons.policies))
+        each = [self._reasons.of(i, top) for i in range(self.people)]
+        filled = np.arange(top) < np.array(list(map(len, each)))[:, None]
+        index = _by_person(self._index, pd.RangeIndex(1, top + 1, name="rank"))[filled.ravel()]
+        return reason_frame([row for rows in each for row in rows], index)
 
     @property
     def people(self) -> int:
@@ -35,7 +52,9 @@ class Population:
         return len(self.effects) // len(self.summary)
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:
-        table = self.summary.sort_values(["bottleneck", "score"], ascending=False)
+        table = self.summary.sort_values(["bottleneck", "score"], ascending=False).rename(
+            index=self.words.name
+        )
         start = f"Diagnosis of {counted(self.people, 'row')}."
         if len(self.skipped):
             start += f" Skipped {len(self.skipped):,}: see .skipped."
@@ -46,10 +65,9 @@ class Population:
         end = "No pair interacts on average."
         if abs(pairs[i, j]) > 1e-6 * table["score"].max():
             kind = "synergy" if pairs[i, j] > 0 else "suppression"
-            end = (
-                f"The strongest pair is {self.pairs.index[i]} and {self.pairs.index[j]}: "
-                f"{kind}, with a mean C_G4 of {brief(float(pairs[i, j]), 2)}."
-            )
+            one, other = (self.words.name(self.pairs.index[k]) for k in (i, j))
+            size = brief(float(pairs[i, j]), 2)
+            end = f"The strongest pair is {one} and {other}: {kind}, with a mean interaction of {size}."
         if len(pairs) > SCREEN_PAST:
             end += " Pairs were screened, and those that weren't scored count as zero."
         return start, table.round(6), end
@@ -63,7 +81,7 @@ class Population:
 
 # %% ../../nbs/internals/07_diagnosis/02_population.ipynb #915beb7c
 def _by_person(people: pd.Index, names: pd.Index) -> pd.MultiIndex:
-    "Every person with every feature, keeping the levels of the people's own index."
+    "Every person with each of `names`, keeping the levels of the people's own index."
     own = people if isinstance(people, pd.MultiIndex) else pd.MultiIndex.from_arrays([people])
     codes = [*(np.repeat(level, len(names)) for level in own.codes), np.tile(range(len(names)), len(own))]
     return pd.MultiIndex([*own.levels, names], codes, names=[*own.names, names.name])
@@ -71,14 +89,18 @@ def _by_person(people: pd.Index, names: pd.Index) -> pd.MultiIndex:
 
 def diagnose_all(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Population:
     "The diagnoses of `rows`, leaving out those with a fault."
-    problem, others = read_reference(problem.with_schema(rows.schema).alone(), reference)
+    whole = problem.with_schema(rows.schema)
+    problem, others = read_reference(whole.alone(), reference)
     faulty = sorted(rows.faults)
     kept, d = np.delete(np.arange(len(rows.X)), faulty), rows.X.shape[1]
     if not len(kept):
         raise ValueError(f"There is no row to diagnose. {rows.faults.get(0, 'The table is empty.')}")
     tables, pairs, strongest = [], np.zeros((d, d)), np.zeros(d)
+    X, for_reasons = rows.X[kept], []
     for chunk in chunks(len(kept), batch_size(problem, len(others.rows))):
-        effects = others.effects(problem, rows.X[kept[chunk]])
+        effects = others.effects(problem, X[chunk])
+        ways, _ = helpful_ways(problem, X[chunk], effects)
+        for_reasons.append((effects.own, problem.judge(X[chunk]).met, effects.c_g1, ways))
         tables.append(effects_table(effects, pd.RangeIndex(effects.levers.size)))
         pairs += effects.pairs.sum(axis=0)
         first = np.where(effects.levers, effects.score.round(12), -1).argmax(axis=1)
@@ -93,4 +115,7 @@ def diagnose_all(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> P
         pd.DataFrame(means | {"bottleneck": strongest / len(kept)}, names),
         pd.DataFrame(pairs / len(kept), names, names),
         pd.Series([rows.faults[i] for i in faulty], rows.index[faulty], object, "reason"),
+        problem.features.words,
+        rows.index[kept],
+        reasons_of(whole, X, *map(np.concatenate, zip(*for_reasons, strict=True))),
     )

@@ -208,6 +208,14 @@ class Words:
         label = self._score_label(goal)
         return _shown(label, [number], is_true, _SCORE_DIGITS)[0]
 
+    def score_change(self, goal: Aim, change: float) -> str:
+        "The size of a change in the score. One between percentages is in points."
+        label, size = self._score_label(goal), abs(round(float(change), 12))
+        if (label.format or "").endswith("%"):
+            points = brief(100 * size, 2)
+            return f"{points} {'point' if points == '1' else 'points'}"
+        return _shown(label, [size], lambda seen: (seen > 0) == (size > 0), significant=2)[0]
+
     def goal(self, goal: Aim) -> str:
         'What follows "The goal is", worded so that it can\'t be taken for the result.'
         if not goal.numeric and goal.threshold is None:

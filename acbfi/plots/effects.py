@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from ..diagnosis.person import Diagnosis
+from ..plans.audit import group_name, with_interval
 from acbfi.plots.canvas import (
     BLUE,
     FONT,
@@ -65,11 +66,13 @@ def decomposition(
     "Each feature's main effect beside its interactions, with standard errors."
     expect(diagnosis, "effects", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = diagnosis.effects.iloc[strongest(diagnosis.effects["score"], top)]
-    ax = rows(ax, [literal(name) for name in table.index])
+    ax = rows(ax, [literal(diagnosis.words.name(name)) for name in table.index])
     _beside(ax, table, {"c_g1": ("main effect (C_G1)", BLUE), "c_g4": ("interaction (C_G4)", ORANGE)})
     for label, target in zip(ax.get_yticklabels(), table["target"], strict=True):
         label.set_fontweight("bold" if target else "normal")
-    ax.set_xlabel(f"Gain toward the goal, in {literal(diagnosis.goal.score_name)}", fontsize=FONT)
+    ax.set_xlabel(
+        f"Gain toward the goal, in {literal(diagnosis.words.score_name(diagnosis.goal), 48)}", fontsize=FONT
+    )
     heading(ax, "Effects, with targets in bold", len(table), len(diagnosis.effects))
     return ax
 
@@ -149,7 +152,7 @@ def interaction_graph(
     ax.scatter(places[:, 0], places[:, 1], s=70, color="white", edgecolor=INK, zorder=3)
     for name, (x, y) in zip(table.index, places, strict=True):
         ax.annotate(
-            literal(name),
+            literal(diagnosis.words.name(name)),
             (x, y),
             (np.sign(x) * 9, 0),
             textcoords="offset points",
@@ -176,7 +179,8 @@ def interaction_heatmap(
 
     table = _entangled(diagnosis.pairs, top)
     size, reach = len(table), float(table.abs().max().max()) or 1.0
-    ax, labels = canvas(ax, 4.6 + 0.24 * size, 3.4 + 0.22 * size), [literal(name) for name in table.index]
+    ax = canvas(ax, 4.6 + 0.24 * size, 3.4 + 0.22 * size)
+    labels = [literal(diagnosis.words.name(name)) for name in table.index]
     font = fitting(ax, round(1.3 * size))
     sns.heatmap(
         table.to_numpy(),
@@ -207,6 +211,7 @@ def population(
     summary = diagnoses.summary
     chosen = strongest(summary["bottleneck"] + 1e-6 * summary["target"], top)
     table, pairs = summary.iloc[chosen], diagnoses.pairs.reindex(summary.index).round(12).iloc[chosen]
+    table, pairs = table.rename(index=diagnoses.words.name), pairs.rename(columns=diagnoses.words.name)
     ax = rows(ax, [literal(name) for name in table.index], width=8)
     _beside(ax, table, {"bottleneck": ("the bottleneck", BLUE), "target": ("a target", SKY)})
     partners = [(pairs.columns[np.abs(row).argmax()], row[np.abs(row).argmax()]) for row in pairs.to_numpy()]
@@ -214,12 +219,6 @@ def population(
     _shares(ax, "Share of people")
     heading(ax, "What holds people back", len(table), len(summary))
     return ax
-
-
-def _with_interval(cost: float, low: float, high: float) -> str:
-    if np.isnan(cost):
-        return ""
-    return f"{cost:.2f} ({low:.2f} to {high:.2f})" if low <= high else f"{cost:.2f}"
 
 
 def audit(
@@ -231,7 +230,10 @@ def audit(
     "By group, the share with a plan, the share proved to have none, and the cost."
     expect(table, "with_plan", "the table from plans.audit(by=...)")
     shown = table.iloc[sorted(strongest(table["people"], top))]
-    ax = rows(ax, [f"{literal(group)} ({people:,.0f})" for group, people in shown["people"].items()], 7.5)
+    groups = [
+        f"{literal(group_name(table, group))} ({count:,.0f})" for group, count in shown["people"].items()
+    ]
+    ax = rows(ax, groups, 7.5)
     share, none, places = shown["with_plan"], shown["proved_none"], range(len(shown))
     spread = np.maximum([share - shown["with_plan_low"], shown["with_plan_high"] - share], 0)
     bars = [
@@ -239,11 +241,7 @@ def audit(
         ax.barh(places, none, 0.6, left=1 - none, color=VERMILION, label="proved to have none"),
         ax.barh(places, 1 - none - share, 0.6, left=share, color=PALE, label="unknown"),
     ]
-    costs = [
-        _with_interval(cost, low, high)
-        for cost, low, high in shown[["cost", "cost_low", "cost_high"]].to_numpy(float)
-    ]
-    margin(ax, "Cost", costs)
+    margin(ax, "Cost", [with_interval(row, "cost") for _, row in shown.iterrows()])
     _shares(ax, "Share of people")
     heading(ax, "Who can recover", len(shown), len(table))
     key(ax, bars)

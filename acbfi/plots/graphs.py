@@ -17,6 +17,7 @@ from matplotlib.patches import Patch
 from .._util.names import Name
 from .._util.text import counted
 from ..domain.domain import Domain
+from ..domain.labels import Words
 from ..explainer import Explainer
 from ..plans.plan import Plan
 from acbfi.plots.canvas import (
@@ -78,6 +79,15 @@ def _graph_of(source: Plan | Explainer | SCM | Domain) -> tuple[Sequence[Edge], 
     return source.all_edges, roles
 
 
+def _words_of(source: Plan | Explainer | SCM | Domain) -> Words:
+    if isinstance(source, Domain):
+        return Words(source.labels)
+    if isinstance(source, Plan):
+        return source._with_model("graph")[0].features.words
+    scm = source.scm if isinstance(source, Explainer) else source
+    return scm.propagator.features.words if hasattr(scm, "propagator") else Words()
+
+
 def _kept(
     boxes: Mapping[Name, Box], edges: Sequence[Edge], first: Sequence[Name], top: int
 ) -> dict[Name, Box]:
@@ -97,12 +107,15 @@ def causal_graph(
 ) -> Axes:
     "The causal graph. Given a plan, its levers and downstream changes are marked."
     edges, roles = _graph_of(source)
-    changes = {}
+    words, changes = _words_of(source), {}
     if isinstance(source, Plan):
-        row, new = source.row, source.actions | source.downstream
-        changes = {name: [f"{shorten(row[name], 16)} → {shorten(v, 16)}"] for name, v in new.items()}
+        row, actions = source.row, source.actions
+        for name, value in (actions | source.downstream).items():
+            old, new = words.change(name, row[name], value, exact=name in actions)
+            changes[name] = [f"{shorten(old, 20)} → {shorten(new, 20)}"]
     every = {
-        name: Box([shorten(name), *changes.get(name, [])], *_LOOKS[role]) for name, role in roles.items()
+        name: Box([shorten(words.name(name)), *changes.get(name, [])], *_LOOKS[role])
+        for name, role in roles.items()
     }
     boxes = _kept(every, edges, list(changes), top)
 
@@ -129,7 +142,11 @@ def graph_check(
     fits = {name: [f"fit {fit:z.2f}"] for name, fit in check.mechanisms["fit"].dropna().items()}
     doubted = list(dict.fromkeys(name for pair in doubts for name in pair))
     every = {
-        name: Box([shorten(name), *fits.get(name, [])], "white", VERMILION if name in doubted else GREY)
+        name: Box(
+            [shorten(check.words.name(name)), *fits.get(name, [])],
+            "white",
+            VERMILION if name in doubted else GREY,
+        )
         for pair in [*check.edges, *doubts]
         for name in pair
     }

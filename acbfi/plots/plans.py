@@ -18,7 +18,8 @@ from matplotlib.patches import Patch
 
 from .._util.arrays import Floats
 from .._util.names import Name, as_tuple
-from .._util.text import brief, counted
+from .._util.text import brief, capitalised, counted
+from ..domain.labels import Label
 from ..plans.plan import Plan
 from acbfi.plots.canvas import (
     BLUE,
@@ -34,7 +35,6 @@ from acbfi.plots.canvas import (
     literal,
     margin,
     rows,
-    signed,
 )
 from ..problem import Problem
 from ..table.columns import Numbers
@@ -49,8 +49,19 @@ def _cutoffs(problem: Problem) -> list[float]:
 
 
 def _score_name(problem: Problem) -> str:
-    name = literal(problem.goal.score_name)
-    return name[0].upper() + name[1:]
+    return literal(capitalised(problem.features.words.score_name(problem.goal)), 48)
+
+
+def _format_scores(axis: Axis, problem: Problem) -> None:
+    "Give the ticks the format of the score's label, if it has one."
+    words = problem.features.words
+    if Label.SCORE in words.labels:
+        axis.set_major_formatter(lambda tick, _: literal(words.score(problem.goal, _tidy(tick), exact=True)))
+
+
+def _tidy(tick: float) -> float:
+    "A tick without the noise that the sum of its steps leaves."
+    return round(float(f"{tick:.12g}"), 12)
 
 
 _MOST_STEPS = 12  # Of each kind; the smallest beyond that share a bar
@@ -62,8 +73,9 @@ def _steps(plan: Plan, problem: Problem, x: Floats, y: Floats) -> list[tuple[str
     for kind, changes in (("action", plan.actions), ("downstream effect", plan.downstream)):
         places = sorted(map(problem.schema.position, changes), key=lambda j: -size[j])
         for j in places[:_MOST_STEPS]:
-            name = problem.schema.names[j]
-            label = f"{literal(name)}: {literal(row[name], 16)} → {literal(changes[name], 16)}"
+            name, words = problem.schema.names[j], problem.features.words
+            old, new = words.change(name, row[name], changes[name], exact=kind == "action")
+            label = f"{literal(words.name(name))}: {literal(old, 20)} → {literal(new, 20)}"
             steps.append((label, kind, [j]))
         if rest := places[_MOST_STEPS:]:
             steps.append((counted(len(rest), "other"), kind, rest))
@@ -89,11 +101,15 @@ def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
             handles.append(ax.barh(at + 1, gains[at], 0.6, left=scores[at], color=colour, label=kind))
     ax.vlines(scores, np.arange(len(scores)), np.arange(len(scores)) + bool(steps), GREY, linewidth=0.8)
     ax.plot(scores[[0, -1]], [0, len(labels) - 1], "o", color=INK)
-    handles += [
-        ax.axvline(c, color=INK, linestyle="--", label=f"cut-off {brief(c)}") for c in _cutoffs(problem)
-    ]
-    notes = [brief(float(scores[0]), 3), *map(signed, gains), brief(float(scores[-1]), 3)]
-    margin(ax, "", notes[: len(labels)])
+    words, goal = problem.features.words, problem.goal
+    for cutoff in _cutoffs(problem):
+        label = f"cut-off {literal(words.score(goal, cutoff, exact=True))}"
+        handles.append(ax.axvline(cutoff, color=INK, linestyle="--", label=label))
+    signs = np.array(["−", "", "+"])[np.sign(np.nan_to_num(gains).round(12)).astype(int) + 1]
+    changes = [f"{sign}{words.score_change(goal, gain)}" for sign, gain in zip(signs, gains, strict=True)]
+    notes = [words.score(goal, scores[0]), *changes, words.score(goal, scores[-1])]
+    margin(ax, "", list(map(literal, notes[: len(labels)])))
+    _format_scores(ax.xaxis, problem)
     ax.set_xlabel(_score_name(problem), fontsize=FONT)
     heading(ax, _verdict(plan))
     key(ax, handles)
@@ -137,8 +153,11 @@ def _two(plan: Plan, problem: Problem, x: Floats, levers: Sequence[Name] | None)
 def _scale(axis: Axis, problem: Problem, j: int, ends: Floats, limits: Any) -> tuple[Floats, Floats, Floats]:
     "Label `axis` for feature `j`. Return the grid's places, the values there, and the places of `ends`."
     feature, column = problem.features.each[j], problem.schema.columns[j]
-    axis.set_label_text(literal(column.name, 40), fontsize=FONT)
+    words, name = problem.features.words, column.name
+    axis.set_label_text(literal(words.name(name), 40), fontsize=FONT)
     if isinstance(column, Numbers) and (feature.step or len(feature.grid) > _MOST_LEVELS or limits):
+        if words.label(name).unit or words.label(name).format:
+            axis.set_major_formatter(lambda tick, _: literal(words.value(name, _tidy(tick), exact=True)))
         span = np.append(feature.profile.quantiles[[1, -2]], ends)
         pad = 0.05 * np.ptp(span) or 0.5
         low, high = limits or (span.min() - pad, span.max() + pad)
@@ -147,7 +166,7 @@ def _scale(axis: Axis, problem: Problem, j: int, ends: Floats, limits: Any) -> t
         return places, column.nearest(np.clip(places, known.min(), known.max())), ends
     common = [*ends, *(() if feature.profile.few is None else feature.profile.few), *feature.grid]
     levels = np.sort(list(dict.fromkeys(common))[:_MOST_LEVELS])
-    labels = [literal(column.value(level), 20) for level in levels]
+    labels = [literal(words.value(name, column.value(level)), 20) for level in levels]
     upright = isinstance(axis, XAxis) and len(labels) * max(map(len, labels)) > 40
     axis.set_ticks(range(len(levels)), labels, rotation=90 if upright else 0)
     places = (np.arange(len(levels) * 20) + 0.5) / 20 - 0.5
@@ -194,7 +213,8 @@ def boundary(
     if len(cutoffs := _cutoffs(problem)) == 1:
         rising = np.isinf(problem.goal.interval[1])
         colours = {"cmap": SIGNED if rising else SIGNED.reversed(), "norm": CenteredNorm(cutoffs[0])}
-    ax.figure.colorbar(ax.pcolormesh(*places, score, **colours), ax=ax, label=_score_name(problem))
+    bar = ax.figure.colorbar(ax.pcolormesh(*places, score, **colours), ax=ax, label=_score_name(problem))
+    _format_scores(bar.ax.yaxis, problem)
     handles: list[Any] = [*ax.plot(ends[0][0], ends[1][0], "o", color=INK, mec="white", ms=9, label="now")]
     if plan.actions:
         handles += ax.plot(ends[0][1], ends[1][1], "*", color="white", mec=INK, ms=15, label="plan")

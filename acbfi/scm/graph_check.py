@@ -18,6 +18,7 @@ import pandas as pd
 from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from .._util.text import counted, html
+from ..domain.labels import Words
 from .forms import design_of
 from .mechanisms import fit_mechanism
 from .propagation import Propagator
@@ -210,6 +211,7 @@ class GraphCheck:
     independences: pd.DataFrame  # Every test: `feature`, `other`, `given`, `rows`, `effect`, corrected `p`
     contradicted: pd.DataFrame  # The tests that the graph fails, largest effect first
     related_roots: pd.DataFrame  # Pairs with no parents that go together
+    words: Words  # The domain's labels
 
     def _parts(self) -> list[str | pd.DataFrame]:
         parts: list[str | pd.DataFrame] = ["The graph has no edges."]
@@ -263,7 +265,9 @@ def check_graph(
     tables = [
         tests.loc[w, _COLUMNS].reset_index(drop=True) for w in (~roots, failed & ~roots, failed & roots)
     ]
-    return GraphCheck(fitted_edges(propagator), _fits(propagator, X), *tables)
+    return GraphCheck(
+        fitted_edges(propagator), _fits(propagator, X), *tables, words=propagator.features.words
+    )
 
 
 def fitted_edges(propagator: Propagator) -> tuple[tuple[Name, Name], ...]:
