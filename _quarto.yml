@@ -3,7 +3,7 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, theme.scss]
     css: styles.css
     toc: true
     code-copy: true
@@ -13,6 +13,8 @@ format:
     format-links: false
     lightbox: true
     include-after-body: search.html
+    include-in-header:
+      text: <link rel="icon" href="data:,"> <!-- or the browser asks for one, and logs a 404 -->
 
 filters: [readme.lua]
 

@@ -26,7 +26,7 @@ def demo() -> str:
     sections = {
         f"Patient {row.index[0]} of the diabetes data (class 0 is no diabetes)": explainer,
         "Diagnosis": plan.diagnosis,
-        "Plan": f"{plan}\n{plan.slack}",
+        "Plan": plan,
         "Note": "A plan changes a model's prediction under an illustrative graph. It isn't medical advice.",
     }
     blocks = []

@@ -26,6 +26,8 @@ website:
             contents: internals/03_table/*.ipynb
           - section: Models
             contents: internals/04_models/*.ipynb
+          - section: Reading each family
+            contents: internals/04_models/06_readers/*.ipynb
           - section: Preprocessing steps
             contents: internals/04_models/07_steps/*.ipynb
           - section: Mappings

@@ -125,6 +125,9 @@ def faults(site):
     for path, page in pages.items():
         for fault in [*page_faults(site, path, page), *broken_links(site, path, pages)]:
             yield f"{path.relative_to(site)}: {fault}"
+    for sheet in site.rglob("*.css"):
+        if re.search(r"""(@import\s*|url\()["']?(https?:)?//""", sheet.read_text(encoding="utf-8")):
+            yield f"{sheet.relative_to(site)} needs another host"
     yield from shared_titles(site, pages)
     yield from method_faults(site, pages)
     yield from names_without_entry(site)

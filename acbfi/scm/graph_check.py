@@ -6,7 +6,7 @@
 __all__ = ['GraphCheck', 'check_graph', 'fitted_edges']
 
 # %% ../../nbs/internals/05_scm/06_graph_check.ipynb #065ad0ff
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 from numbers import Real
@@ -206,7 +206,7 @@ _COLUMNS = ["feature", "other", "given", "rows", "effect", "p"]
 class GraphCheck:
     "What the data says about a graph."
 
-    edges: tuple[tuple[Name, Name], ...]
+    edges: tuple[tuple[Name, Name], ...]  # The graph's `(parent, child)` pairs
     mechanisms: pd.DataFrame  # By child: `parents`, `mechanism`, `rows`, and the held-out `fit` and `error`
     independences: pd.DataFrame  # Every test: `feature`, `other`, `given`, `rows`, `effect`, corrected `p`
     contradicted: pd.DataFrame  # The tests that the graph fails, largest effect first
@@ -248,7 +248,6 @@ def _head(tests: pd.DataFrame) -> list[str | pd.DataFrame]:
 def check_graph(
     propagator: Propagator,
     X: Floats,  # Background rows, in random order
-    given: Mapping[Name, Any],  # The user's own mechanisms
     alpha: float,
     min_effect: float,
 ) -> GraphCheck:

@@ -104,7 +104,7 @@ class SCM:
         min_effect: float = 0.1,  # Partial correlations below this don't count
     ) -> GraphCheck:
         "Each mechanism's held-out fit, and the independences that the graph implies but the data contradicts."
-        return check_graph(self._fitted, self.sample, self.mechanisms, alpha, min_effect)
+        return check_graph(self._fitted, self.sample, alpha, min_effect)
 
     def __repr__(self) -> str:
         return f"SCM({', '.join(f'{parent} → {child}' for parent, child in self.edges)})"
