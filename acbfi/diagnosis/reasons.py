@@ -24,6 +24,7 @@ from ..table.features import Feature, Features
 
 # %% ../../nbs/internals/07_diagnosis/00_reasons.ipynb #75824ddf
 _PROBES = 9
+_REAL_GAIN = 1 / 3  # Of the best gain on the other side. Less may be a tree's noise
 
 
 def _probes(feature: Feature) -> Floats:
@@ -33,7 +34,9 @@ def _probes(feature: Feature) -> Floats:
 
 def _helpful_way(gains: Floats, probes: Floats, own: Floats) -> Floats:
     "For each person, +1 if higher values help, -1 if lower ones do, and otherwise 0."
-    return np.asarray(np.sign(np.nansum(gains * np.sign(probes - own[:, None]), axis=1)))
+    gains, sides = np.nan_to_num(gains), np.nan_to_num(np.sign(probes - own[:, None]))
+    lesser, greater = np.sort([gains.max(axis=1, where=sides == side, initial=0) for side in (-1, 1)], axis=0)
+    return np.where(lesser > _REAL_GAIN * greater, 0, np.sign((gains * sides).sum(axis=1)))
 
 
 def helpful_ways(problem: Problem, X: Floats, effects: Effects) -> tuple[Floats, int]:

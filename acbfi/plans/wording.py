@@ -118,11 +118,11 @@ class PlanWording:
         phrases, settings = [], self.labelled.settings
         if steps := self.action_phrases(rooms):
             phrases.append(joined(steps))
-        if steps and settings.tolerance and not rooms and self.labelled.results.success[0]:
-            much = "any amount" if math.isinf(settings.tolerance) else "a margin"
-            phrases.append(f"the plan allows for going past these amounts by {much}, within their limits")
         if effects := [effect_phrase(self.words, change) for change in self.downstream]:
             phrases.append(f"that is expected to move {joined(effects)}")
+        if steps and settings.tolerance and not rooms and self.labelled.results.success[0]:
+            much = "any amount" if math.isinf(settings.tolerance) else "a margin"
+            phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")
         return " ".join([*map(sentence, phrases), self.verdict()])
 
     def table(self, rooms: Mapping[Name, Room]) -> pd.DataFrame:

@@ -215,6 +215,8 @@ def boundary(
         colours = {"cmap": SIGNED if rising else SIGNED.reversed(), "norm": CenteredNorm(cutoffs[0])}
     bar = ax.figure.colorbar(ax.pcolormesh(*places, score, **colours), ax=ax, label=_score_name(problem))
     _format_scores(bar.ax.yaxis, problem)
+    if not problem.goal.numeric:  # colours that are centred on the cut-off run past 0 or 1
+        bar.ax.set_ylim(*np.clip(bar.ax.get_ylim(), 0, 1))
     handles: list[Any] = [*ax.plot(ends[0][0], ends[1][0], "o", color=INK, mec="white", ms=9, label="now")]
     if plan.actions:
         handles += ax.plot(ends[0][1], ends[1][1], "*", color="white", mec=INK, ms=15, label="plan")
