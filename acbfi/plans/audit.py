@@ -124,7 +124,7 @@ def group_name(table: pd.DataFrame, group: Any) -> str:
     return "missing" if pd.isna(group) is True else table.attrs.get("names", {}).get(group, brief(group))
 
 
-class Audit(pd.DataFrame):
+class Audit(pd.DataFrame):  # type: ignore[misc]
     "A DataFrame that shows its columns under plain headings."
 
     def _parts(self) -> tuple[str, pd.DataFrame]:
@@ -139,7 +139,7 @@ class Audit(pd.DataFrame):
 
     def __repr__(self) -> str:
         if not self._is_as_made():
-            return super().__repr__()
+            return str(super().__repr__())
         note, table = self._parts()
         return f"{table.T if len(table) <= 4 else table.to_string()}\n{note}"
 

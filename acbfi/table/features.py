@@ -428,7 +428,7 @@ class Features:
         "Each feature's kind, role and limits in the user's units, and which of those were assumed."
         index = pd.Index(self.schema.names, name="feature", tupleize_cols=False)
         table = pd.DataFrame(map(_described, self.each), index=index)
-        optional = {
+        optional: dict[str, list[Any]] = {
             "per_period": [feature.lever.per_period for feature in self.each],
             "drift": [feature.drift or None for feature in self.each],
             "label": [self.words.label(name).name for name in index],
