@@ -7,6 +7,7 @@ __all__ = ['Explainer']
 
 # %% ../nbs/08_explainer.ipynb #099a9157
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ from .domain.lever import Lever
 from .models.model import goal_of, unwrap
 from .plans.collection import Plans, labelled_results
 from .plans.plan import Plan
+from .plans.report import Report, load_template
+from .plans.report_content import report_variables, schedule_text
 from .plans.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
 from .plans.stored import recheck
 from .problem import Problem, build_problem
@@ -248,6 +251,25 @@ class _Checking(_Base):
 
 # %% ../nbs/08_explainer.ipynb #bf4f9c60
 class _Presenting(_Prescribing, _Scheduling):
+    def report(
+        self,
+        row: Any,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        periods: int | None = None,  # Add a schedule of up to this many
+        period_name: str = "period",  # What one is called, such as "month"
+        template: str | os.PathLike[str] | None = None,  # Your own Jinja template: its path, or its text
+    ) -> Report:
+        "One printable page for the person: the decision, the main reasons, a plan and its alternatives."
+        page, exclude = load_template(template), as_tuple("exclude", exclude)
+        plans = self.alternatives(row, exclude=exclude, levers=levers)
+        problem, timing = self._problem.with_schema(labelled_results(plans).schema), None
+        if periods is not None:
+            schedule = self.schedule(row, periods, exclude=exclude, levers=levers)
+            timing = schedule_text(problem, schedule, periods, period_name)
+        return Report(page.render(report_variables(problem, plans, timing)))
+
     def explore(
         self,
         row: Any,
@@ -283,7 +305,7 @@ class Explainer(_Presenting, _Checking, _Diagnosing):
         domain: Domain | None = None,  # What can change, and what follows. Diagnosis and `what_if` need none
         *,
         desired: Any,  # A class label; for a regressor or a function, `(low, high)` with `None` for an open end
-        threshold: float | None = None,  # The least P(desired), in place of the predicted label
+        threshold: float | None = None,  # The least probability of `desired`, in place of the predicted label
         max_levers: int = 3,  # The most actions in a plan
         lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
         random_state: int = 0,  # Picks the reference rows
@@ -325,7 +347,7 @@ class Explainer(_Presenting, _Checking, _Diagnosing):
             )
         return [
             f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
-            f"Goal: {problem.goal}, in at most {counted(problem.max_levers, 'action')}.",
+            f"Goal: {problem.features.words.goal(problem.goal)}, in at most {counted(problem.max_levers, 'action')}.",
             *_further_conditions(problem, self._policy, self._plausibility),
             f"Search: {search}.",
         ]

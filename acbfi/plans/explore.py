@@ -47,8 +47,8 @@ class _LeverRow:
             index=int(np.searchsorted(self._values, now)),
             description=_description(name),
             tooltip=name,
-            style={"description_width": "14em"},
-            layout={"width": "42em", "min_width": "0"},
+            style={"description_width": "16em"},
+            layout={"width": "48em", "min_width": "0"},
         )
         self.lock = ipywidgets.Checkbox(
             description="lock", indent=False, layout={"width": "5em", "flex": "none"}
@@ -67,7 +67,7 @@ class _LeverRow:
 
 # %% ../../nbs/internals/09_plans/24_explore.ipynb #9c92fa75
 _STYLE = """<style>
-.acbfi-explore .widget-readout {flex: 0 0 13em; max-width: none; text-align: left}
+.acbfi-explore .widget-readout {flex: 0 0 11em; max-width: none; text-align: left}
 .acbfi-explore .widget-html-content {line-height: 1.5}
 .acbfi-explore p {margin: 0.2em 0}
 .acbfi-explore td, .acbfi-explore th {padding: 0 1em 0 0; text-align: left}
