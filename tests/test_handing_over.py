@@ -55,7 +55,7 @@ def test_a_report_has_every_part_and_no_jargon(tmp_path):
     for part in (
         "your rating is -30. It needs to be at least -20",
         "Savings: $2. This is too low. (reason A01)",
-        "Lower loan size from 16 to 11 or less",
+        "Lower loan size from 16 to between 8 and 11",
         "move monthly payment from 32 to 22",
         "Raise savings from $2 to $12 or more",
     ):
@@ -155,7 +155,7 @@ def test_the_rest_mends_a_rule_that_a_lock_breaks():
 
 
 def test_a_fine_lever_still_takes_the_exact_plan():
-    fine = pd.DataFrame({"x": [0.0, 100]})
+    fine = pd.DataFrame({"x": np.linspace(0, 100, 50)})
     domain = Domain(mutable=["x"], levers={"x": Lever(step=0.01)})
     widget = Explainer(lambda rows: rows.x, fine, domain, desired=(33.33, None)).explore({"x": 0.005})
     widget.best.click()

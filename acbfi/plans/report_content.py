@@ -42,9 +42,9 @@ def _reasons(diagnosis: Diagnosis) -> list[ReasonText]:
     reasons = []
     for row in diagnosis.reason_table(_MOST_REASONS + len(diagnosis.failed_policies)).itertuples():
         if not np.isnan(row.effect):  # a failed policy has none
-            verdict = (
-                f"is {row.direction}" if row.direction in ("too high", "too low") else "counts against you"
-            )
+            # Nobody should be told that their age is too high.
+            has_way = row.actionable and row.direction in ("too high", "too low")
+            verdict = f"is {row.direction}" if has_way else "counts against you"
             text = sentence(f"{row.reason}: {row.value}. This {verdict}")
             code = "" if pd.isna(row.code) else row.code
             reasons.append(ReasonText(text, code, row.reason, row.value, row.direction, bool(row.actionable)))
