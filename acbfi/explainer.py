@@ -279,7 +279,7 @@ class _Presenting(_Prescribing, _Scheduling):
     ) -> "Exploration":
         "A Jupyter widget to try actions by hand, lock some, and ask for the best plan from the rest."
         try:
-            import ipywidgets  # noqa: F401
+            import ipywidgets  # type: ignore[import-untyped, unused-ignore]  # noqa: F401
         except ImportError:
             raise ImportError("explore needs ipywidgets: pip install 'acbfi[notebooks]'.") from None
         from acbfi.plans.explore import Exploration

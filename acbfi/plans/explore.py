@@ -10,7 +10,7 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-import ipywidgets
+import ipywidgets  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
 from .._util.arrays import Floats

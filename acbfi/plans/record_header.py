@@ -139,9 +139,8 @@ def _label_json(feature: Name, label: Label) -> dict[str, Any]:
 
 def _read_label(spec: dict[str, Any]) -> Label:
     categories = {decode(value): name for value, name in spec.get("categories", ())}
-    return Label(
-        **{key: value for key, value in spec.items() if key != "feature"} | {"categories": categories}
-    )
+    given = {key: value for key, value in spec.items() if key not in ("feature", "categories")}
+    return Label(**given, categories=categories)
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #b5fe68bb
 def shared_json(settings: Settings) -> dict[str, Any]:
@@ -239,7 +238,9 @@ def read_header(content: dict[str, Any]) -> Header:
     levels, multi_index = content["index"], bool(content["multi_index"])
     if not levels or len(levels) > 1 and not multi_index:
         raise ValueError("Its index has the wrong number of levels.")
-    shared = {key: content[key] for key in ("goal", "settings", "provenance", "acbfi") if key in content}
+    shared: dict[str, Any] = {
+        key: content[key] for key in ("goal", "settings", "provenance", "acbfi") if key in content
+    }
     settings = _read_settings(_VERSION_1_HEADER | content)
     names = [decode(level["name"]) for level in levels]
     dtypes = [decode_dtype(level["dtype"]) for level in levels]

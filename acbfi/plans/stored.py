@@ -68,7 +68,7 @@ def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Float
     allowed = np.isfinite(assessed.cost)
     score[who[allowed]], cost[who[allowed]] = assessed.score[allowed], assessed.cost[allowed]
     empty = ~labelled.results.success & ~labelled.results.acted.any(axis=1)
-    for k in np.flatnonzero(counts > problem.max_levers):
+    for k in np.flatnonzero(counts > problem.max_levers).tolist():
         reasons[who[k]] = f"It has {counts[k]} actions, but max_levers is {problem.max_levers}."
     for k in np.flatnonzero(~assessed.holds).tolist():
         reasons[who[k]] = (
