@@ -261,12 +261,11 @@ def check_graph(
     tests["p"] = tests.groupby("roots")["p"].transform(lambda p: _holm(p.to_numpy()))
     tests = tests.sort_values("effect", ascending=False, kind="stable")
     roots, failed = tests["roots"].astype(bool), (tests["p"] < alpha) & (tests["effect"] >= min_effect)
-    tables = [
+    independences, contradicted, related_roots = [
         tests.loc[w, _COLUMNS].reset_index(drop=True) for w in (~roots, failed & ~roots, failed & roots)
     ]
-    return GraphCheck(
-        fitted_edges(propagator), _fits(propagator, X), *tables, words=propagator.features.words
-    )
+    fits, words = _fits(propagator, X), propagator.features.words
+    return GraphCheck(fitted_edges(propagator), fits, independences, contradicted, related_roots, words)
 
 
 def fitted_edges(propagator: Propagator) -> tuple[tuple[Name, Name], ...]:
