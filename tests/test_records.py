@@ -350,7 +350,7 @@ def test_verify_against_a_new_graph_and_new_limits(advised):
     for plan, holds, reason in zip(plans, table.holds, table.reason, strict=True):
         far = abs(plan.actions.get("glucose", plan.row["glucose"]) - plan.row["glucose"]) > 10
         assert holds == (not far and "bmi" not in plan.actions)
-        assert holds or ("at most 10" if far else "'bmi' is immutable") in reason
+        assert holds or ("at most 10" if far else "'BMI' is immutable") in reason
 
 
 def test_verify_keeps_a_persons_own_limits(simple):

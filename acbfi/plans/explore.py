@@ -65,7 +65,7 @@ class _LeverRow:
             self.control.options = _options(self._problem, self._j, self._values)
         self.control.index = int(np.searchsorted(self._values, value))
 
-# %% ../../nbs/internals/09_plans/24_explore.ipynb #9c92fa75
+# %% ../../nbs/internals/09_plans/24_explore.ipynb #3d263cd2
 _STYLE = """<style>
 .acbfi-explore .widget-readout {flex: 0 0 11em; max-width: none; text-align: left}
 .acbfi-explore .widget-html-content {line-height: 1.5}
@@ -74,6 +74,14 @@ _STYLE = """<style>
 </style>"""
 
 
+def _score(problem: Problem, x: Floats) -> float:
+    "The person's own score, or an error that says why the model refuses them."
+    assessed = assess(problem, x[None], np.full((1, len(x)), np.nan))
+    if assessed.refused[0]:
+        raise ValueError(assessed.why_refused(0))
+    return float(assessed.score[0])
+
+# %% ../../nbs/internals/09_plans/24_explore.ipynb #9c92fa75
 class Exploration(ipywidgets.VBox):  # type: ignore[misc]
     "Try actions by hand. `controls` and `locks` hold the widgets by feature, and `actions` what they are set to."
 
@@ -141,11 +149,3 @@ class Exploration(ipywidgets.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"Exploration(actions={self.actions})"
-
-
-def _score(problem: Problem, x: Floats) -> float:
-    "The person's own score, or an error that says why the model refuses them."
-    assessed = assess(problem, x[None], np.full((1, len(x)), np.nan))
-    if assessed.refused[0]:
-        raise ValueError(assessed.why_refused(0))
-    return float(assessed.score[0])
