@@ -217,3 +217,27 @@ def test_a_fast_copy_spares_the_real_model(diabetes, monkeypatch):
     monkeypatch.setattr(Caller, "ask", lambda *call: scored.append(len(call[2])) or ask(*call))
     plan = explainer.prescribe(X[model.predict(X)].iloc[0], General())
     assert plan.status == "found" and 0 < sum(scored) < 10 < plan.evaluations
+
+
+def test_a_person_with_few_plans_needs_no_search():
+    calls = []
+    X = pd.DataFrame(np.random.default_rng(0).integers(0, 5, (200, 3)), columns=list("abc"))
+    model = lambda rows: calls.append(1) or rows.a * rows.b * rows.c  # noqa: E731
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=(27, None))
+    calls.clear()
+    plan = explainer.prescribe(dict.fromkeys("abc", 1))
+    assert plan.status == "optimal" and sum(plan.actions.values()) == 9 and len(calls) <= 4
+
+
+def test_three_hundred_features_take_few_rows_and_any_batch():
+    rng = np.random.default_rng(0)
+    X, weights = pd.DataFrame(rng.normal(size=(300, 300))).add_prefix("x"), rng.normal(size=(300, 4)) / 10
+    scored = []
+    model = lambda rows: scored.append(len(rows)) or np.tanh(rows.to_numpy() @ weights).sum(axis=1)  # noqa: E731
+    explainer, rows = Explainer(model, X, Domain(immutable=[]), desired=(0.5, None)), X[model(X) < 0].head(9)
+    scored.clear()
+    plans = explainer.prescribe_many(rows, General())
+    assert sum(scored) < 4000 * len(rows) and sum(plan.success for plan in plans) >= 6
+    assert [plan.actions for plan in explainer.prescribe_many(rows[::-1], General())][::-1] == [
+        plan.actions for plan in plans
+    ]

@@ -142,7 +142,7 @@ def judge_rows(models: Sequence[Model], schema: Schema, X: Floats, final: bool =
     waiting: list[Ints] = [np.arange(chunk.start, chunk.stop) for chunk in chunks(count, _ROWS_PER_CALL)]
     while waiting:
         rows = waiting.pop()
-        cells = X[rows]
+        cells = X.take(rows, axis=0)
         frame = schema.frame(cells)
         if len(rows) > 1 and len(groups := _dtype_groups(schema, cells, frame)) > 1:
             waiting += [rows[group] for group in groups]

@@ -46,26 +46,30 @@ def _list_plans(
     return count
 
 
-def _affordable(problem: Problem, x: Floats, budget: float, most: int) -> Floats | None:
+class _Plans(NamedTuple):
+    actions: Floats
+    penalties: Floats
+
+
+def _affordable(problem: Problem, x: Floats, budget: float, most: int) -> _Plans | None:
     "The plans whose own actions come under `budget`; `None` if there are more than `most`."
     features, penalty = problem.features, float(problem.lever_penalty)
     given = features.limits, features.grid, x, budget, penalty, problem.max_levers
-    room = np.empty(most + 1), np.empty(most + 1, np.int64)
-    if not (count := _list_plans(*given, *room, np.empty((0, len(x))))):
+    spent, sizes = np.empty(most + 1), np.empty(most + 1, np.int64)
+    if not (count := _list_plans(*given, spent, sizes, np.empty((0, len(x))))):
         return None
     A = np.full((count, len(x)), np.nan)
-    _list_plans(*given, *room, A)
-    return A[1:]
+    _list_plans(*given, spent, sizes, A)
+    return _Plans(A[1:], np.multiply(penalty, sizes[1:count]))
 
 
 def plans_under(problem: Problem, x: Floats, objective: float) -> Floats | None:
     "The allowed plans for the person `x` that beat `objective`, cheapest first; `None` if there are too many."
-    budget = float(objective - problem.slack)
-    if (
-        A := _affordable(problem, kernel_ready(problem.features.without_codes(x)), budget, MOST_PLANS)
-    ) is None:
+    budget, known = float(objective - problem.slack), kernel_ready(problem.features.without_codes(x))
+    if (plans := _affordable(problem, known, budget, MOST_PLANS)) is None:
         return None
-    objectives = problem.objective(problem.apply(np.tile(x, (len(A), 1)), A)[1], ~np.isnan(A))
+    A = plans.actions
+    objectives = problem.apply(np.tile(x, (len(A), 1)), A)[1] + plans.penalties
     return np.asarray(A[np.argsort(objectives, kind="stable")[: np.count_nonzero(objectives < budget)]])
 
 # %% ../../nbs/internals/08_search/07_listing.ipynb #6fb9d39a
@@ -77,11 +81,12 @@ class Listing(NamedTuple):
     evaluations: Ints
 
 
-def _score(problem: Problem, X: Floats, budgets: Floats, plans: dict[int, Floats], listing: Listing) -> None:
-    who, A = np.repeat(list(plans), list(map(len, plans.values()))), np.vstack(list(plans.values()))
+def _score(problem: Problem, X: Floats, budgets: Floats, plans: dict[int, _Plans], listing: Listing) -> None:
+    A, penalties = map(np.concatenate, zip(*plans.values(), strict=True))
+    who = np.repeat(list(plans), [len(own.actions) for own in plans.values()])
     before = X.take(who, axis=0)
     Y, cost = problem.apply(before, A)
-    objective = problem.objective(cost, ~np.isnan(A))
+    objective = cost + penalties
     rows = np.flatnonzero(objective < budgets[who])
     listing.evaluations[:] += np.bincount(who[rows], minlength=len(X))
     rows = rows[problem.judge(Y.take(rows, axis=0), before=before.take(rows, axis=0)).met]
@@ -95,8 +100,8 @@ def try_cheaper_plans(problem: Problem, X: Floats, objectives: Floats, most: int
     listing = Listing(np.zeros(len(X), bool), np.full(X.shape, np.nan), np.zeros(len(X), np.int64))
     budgets, waiting, count = objectives - problem.slack, {}, 0
     for i, x in enumerate(kernel_ready(problem.features.without_codes(X))):
-        if (A := _affordable(problem, x, budgets[i], most)) is not None:
-            waiting[i], count = A, count + len(A)
+        if (plans := _affordable(problem, x, budgets[i], most)) is not None:
+            waiting[i], count = plans, count + len(plans.actions)
         if waiting and (i == len(X) - 1 or count >= min(MOST_PLANS, rows_in_budget(len(x)))):
             _score(problem, X, budgets, waiting, listing)
             waiting, count = {}, 0

@@ -24,7 +24,7 @@ from .exact.holding import MOST_TIES
 from .exact.proof import NEAR_TIES, Proof, exact_search
 from .general.refining import General
 from .hints import hints, people_per_climb
-from .listing import MOST_PLANS, plans_under
+from .listing import MOST_PLANS, try_cheaper_plans
 from .obstacles import best_score_note, conditions_in_the_way, unmovable_notes
 from .results import ResultArrays, Status, blank_results
 from .rounds import Proposal, Search
@@ -61,7 +61,8 @@ def _improve(problem: Problem, results: ResultArrays, people: Ints, new: ResultA
 
 
 def _search(problem: Problem, results: ResultArrays, people: Ints, search: Search, reached: Floats) -> None:
-    for chunk in chunks(len(people), min(batch_size(problem, REFERENCES), _PEOPLE_PER_ROUND)):
+    size = min(batch_size(problem, REFERENCES), _PEOPLE_PER_ROUND)
+    for chunk in chunks(len(people), search.batch_size(problem) if isinstance(search, General) else size):
         batch = people[chunk]
         proposal = search(problem, results.before[batch])
         new, _ = accept_first(problem, results.before[batch], proposal.who, proposal.actions)
@@ -120,23 +121,25 @@ def _prove(
                 problem, results, batch[new.undecided & proof.needs_more_memory & trusted], refused, rooms[1:]
             )
 
-# %% ../../nbs/internals/08_search/08_solving.ipynb #bdfafbc2
-def _prove_by_listing(problem: Problem, results: ResultArrays, people: Ints) -> None:
-    for chunk in chunks(len(people), rows_in_budget(MOST_PLANS * results.before.shape[1])):
-        batch, objectives = people[chunk], results.take(people[chunk]).objective(problem)
-        listed = [
-            plans_under(problem, results.before[i], best) for i, best in zip(batch, objectives, strict=True)
-        ]
-        batch, plans = batch[[A is not None for A in listed]], [A for A in listed if A is not None]
-        if plans:
-            who = np.repeat(np.arange(len(batch)), list(map(len, plans)))
-            _improve(
-                problem,
-                results,
-                batch,
-                accept_first(problem, results.before[batch], who, np.vstack(plans))[0],
-            )
-            results.status[batch] = np.where(results.success[batch], Status.optimal, Status.infeasible)
+# %% ../../nbs/internals/08_search/08_solving.ipynb #9c27ac11
+def _prove_by_listing(problem: Problem, results: ResultArrays, most: int) -> None:
+    people = np.flatnonzero(results.undecided)
+    if problem.tolerance or not len(people):  # no list has every overshoot
+        return
+    listing = try_cheaper_plans(
+        problem, results.before[people], results.take(people).objective(problem), most
+    )
+    results.evaluations[people] += listing.evaluations
+    proved, better = listing.complete, ~np.isnan(listing.actions).all(axis=1)
+    if better.any():
+        new, _ = accept_first(
+            problem, results.before[people[better]], np.arange(better.sum()), listing.actions[better]
+        )
+        _improve(problem, results, people[better], new)
+        proved[better] = new.success
+    results.status[people[proved]] = np.where(
+        results.success[people[proved]], Status.optimal, Status.infeasible
+    )
 
 # %% ../../nbs/internals/08_search/08_solving.ipynb #dbcc65c9
 def _add_hints(problem: Problem, results: ResultArrays, people: Ints, reached: Floats) -> None:
@@ -184,9 +187,11 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     for i in np.flatnonzero(results.undecided):
         if not any(len(side) for j in problem.features.levers for side in problem.features.moves(j, X[i, j])):
             results.status[i], results.note[i] = Status.infeasible, "No lever can be moved."
+    if search is None:
+        _prove_by_listing(problem, results, General.evaluations)
     _search(problem, results, np.flatnonzero(results.undecided), search or General(), reached)
-    if search is None and not problem.tolerance:  # no list has every overshoot
-        _prove_by_listing(problem, results, np.flatnonzero(results.undecided))
+    if search is None:
+        _prove_by_listing(problem, results, MOST_PLANS)
     if explain and not results.success.all():
         _explain_failures(problem, results, reached, with_hints=search is None)
     proved = np.isin(results.status, (Status.optimal, Status.infeasible))

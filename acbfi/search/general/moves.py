@@ -34,7 +34,10 @@ def _draft(ladders: Any, plan: Ints, shrink: float, drafts: Ints, count: int) ->
     "Start the next draft as `plan`, with all but its categories shrunk by a share, and return its row."
     row = min(count, len(drafts) - 1)
     for j in range(len(plan)):
-        drafts[row, j] = plan[j] if plan[j] == 0 or ladders[j].flat else _changed(plan[j], -shrink)
+        drafts[row, j] = plan[j]
+    for j in range(len(plan) if shrink else 0):
+        if plan[j] and not ladders[j].flat:
+            drafts[row, j] = _changed(plan[j], -shrink)
     drafts[row, -1] = NO_LEVER
     return row
 
@@ -66,16 +69,23 @@ def nudged(ladders: Any, plan: Ints, home_in: bool, drafts: Ints, count: int) ->
         for k in range(len(plan)):
             if plan[k] == 0:
                 continue
+            previous = plan[j]
             for share in _NUDGES:
-                row = _draft(ladders, plan, 0.0, drafts, count)
-                drafts[row, j], count = min(max(_changed(plan[j], share), low), high), row + 1
+                step = min(max(_changed(plan[j], share), low), high)
+                if step == previous:  # as is common on a coarse grid
+                    continue
+                row, previous = _draft(ladders, plan, 0.0, drafts, count), step
+                drafts[row, j], count = step, row + 1
                 drafts[row, -1] = NO_LEVER if k == j else k
     return count
 
 
 @inner_kernel
-def extended(ladders: Any, plan: Ints, rays: Ints, drafts: Ints, count: int) -> int:
+def extended(ladders: Any, plan: Ints, rays: Ints, most_levers: int, drafts: Ints, count: int) -> int:
     "The swaps and additions of `plan`, along `rays`."
+    size = 0
+    for step in plan:
+        size += step != 0
     for r in range(len(rays)):
         lever, first = rays[r, 0], rays[r, 1]
         for j in range(len(plan)):
@@ -84,7 +94,7 @@ def extended(ladders: Any, plan: Ints, rays: Ints, drafts: Ints, count: int) -> 
                 drafts[row, j] = 0
                 drafts[row, lever], drafts[row, -1], count = first, lever, row + 1
         for share in _ROOM_MADE:
-            if plan[lever] == 0:
+            if plan[lever] == 0 and size < most_levers:
                 row = _draft(ladders, plan, share, drafts, count)
                 drafts[row, lever], drafts[row, -1], count = first, lever, row + 1
     return count

@@ -6,8 +6,8 @@
 __all__ = ['General']
 
 # %% ../../../nbs/internals/08_search/05_general/05_refining.ipynb #bcf7e3b0
+import itertools
 from dataclasses import dataclass
-from itertools import count as count_from
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ...problem import Problem
 from .moves import extended, nudged, scatter, shrunk
 from .steps import values_at
 from .surveys import jump, ranked_rays
-from .trials import Trials
+from .trials import ZERO, Trials
 from ..rounds import PROPOSED, Proposal
 
 # %% ../../../nbs/internals/08_search/05_general/05_refining.ipynb #ed5edf27
@@ -29,7 +29,6 @@ _PAIRED_LATER = 40  # And into the best plan, once the leads are used up
 _EXPLORED = 2  # Leads in one round
 _SCATTERED = 150  # Plans in one round
 _MISSES, _MISSES_WITH_NO_PLAN = 4, 10
-_KEPT_BACK = 8  # One in this many evaluations waits for a plan to shrink
 
 
 @inner_kernel
@@ -47,13 +46,13 @@ def _next_lead(leads: Any) -> int:
 @kernel
 def _draft_round(
     states: Any, ladders: Any, grid: Floats, best: Ints, leads: Any, lead_plans: Ints, rays: Ints, ray_counts: Ints,
-    odds: Floats, draws: Floats, penalty: float, reserve: int, two_sided: bool, who: Ints, drafts: Ints,
+    odds: Floats, draws: Floats, penalty: float, two_sided: bool, who: Ints, drafts: Ints,
 ) -> int:  # fmt: skip
     "Write everyone's drafts for a round, and count them."
-    total = np.int64(0)
+    total, most_levers = ZERO, draws.shape[2] // 2
     for i in range(len(states)):
-        state, own, room, count = states[i], ladders[i], drafts[total : total + _DRAFTS], np.int64(0)
-        if state.left <= (0 if state.found else reserve) or not ray_counts[i]:
+        state, own, room, count = states[i], ladders[i], drafts[total : total + _DRAFTS], ZERO
+        if state.left <= state.reserve or not ray_counts[i]:
             continue
         state.visits += 1
         if state.found and state.visits == 1:
@@ -63,12 +62,14 @@ def _draft_round(
                 if (place := _next_lead(leads[i]) if turn else 0) >= 0:
                     plan = lead_plans[i, place] if turn else best[i, state.found % PROPOSED]
                     count = nudged(own, plan, two_sided or state.found == 0, room, count)
-                    count = extended(own, plan, rays[i, : min(ray_counts[i], _PAIRED)], room, count)
+                    count = extended(
+                        own, plan, rays[i, : min(ray_counts[i], _PAIRED)], most_levers, room, count
+                    )
         if not count and state.widened != state.found and ray_counts[i] > _PAIRED:
             others, state.widened = rays[i, _PAIRED : min(ray_counts[i], _PAIRED_LATER)], state.found
-            count = extended(own, best[i, state.found % PROPOSED], others, room, count)
+            count = extended(own, best[i, state.found % PROPOSED], others, most_levers, room, count)
         if not count and state.misses < (_MISSES if state.found else _MISSES_WITH_NO_PLAN):
-            most = max(1, int(min(float(draws.shape[2] // 2), state.budget / max(penalty, 1e-9))))
+            most = max(1, int(min(float(most_levers), state.budget / max(penalty, 1e-9))))
             for k in range(_SCATTERED):
                 size = min(2 + k % max(most - 1, 1), most)
                 money = state.budget - size * penalty
@@ -79,7 +80,7 @@ def _draft_round(
         for _ in range(min(count, _DRAFTS)):
             who[total] = i
             total += 1
-    return int(total)
+    return total
 
 # %% ../../../nbs/internals/08_search/05_general/05_refining.ipynb #02c20020
 _JUMPS = {2: 0.15, 4: 0.08, 6: 0.03, 9: 0.01}  # By round: the share of each lever's range to fit over
@@ -92,7 +93,7 @@ def _odds(trials: Trials, rays: Ints) -> Floats:
     return np.cumsum(share / np.sqrt(np.arange(rays.shape[1]) + 2), axis=1)
 
 
-def _refine(trials: Trials, rays: Ints, reserve: int) -> None:
+def _refine(trials: Trials, rays: Ints) -> None:
     problem, (n, d) = trials.problem, trials.X.shape
     most = min(problem.max_levers, len(problem.features.levers))
     # Everyone shares these, so that a plan doesn't depend on a place in the batch.
@@ -100,8 +101,8 @@ def _refine(trials: Trials, rays: Ints, reserve: int) -> None:
     who, drafts = np.empty(n * _DRAFTS, np.int64), np.empty((n * _DRAFTS, d + 1), np.int64)
     known = trials.states, trials.ladders, problem.features.grid, trials.best, trials.leads, trials.lead_plans
     ways = rays, np.count_nonzero(rays[..., 2], axis=1), _odds(trials, rays), draws
-    settings = float(problem.lever_penalty), reserve, bool(np.isfinite(problem.goal.interval).all())
-    for number in count_from():
+    settings = float(problem.lever_penalty), bool(np.isfinite(problem.goal.interval).all())
+    for number in itertools.count():
         if number in _JUMPS:
             jump(trials, rays, _JUMPS[number], recentre=number > min(_JUMPS))
         count = _draft_round(*known, *ways, *settings, who, drafts)
@@ -130,7 +131,7 @@ class General:
     def __call__(self, problem: Problem, X: Floats) -> Proposal:
         trials = Trials(problem, X, self.evaluations)
         rays, surveyed = ranked_rays(trials)
-        _refine(trials, rays, self.evaluations // _KEPT_BACK)
+        _refine(trials, rays)
         states = trials.states
         who, age = np.nonzero(np.arange(PROPOSED) < states["found"][:, None])
         plans = trials.best[who, (states["found"][who] - age) % PROPOSED]

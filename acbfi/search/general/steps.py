@@ -51,7 +51,7 @@ def ladders_of(features: Features, X: Floats) -> Any:
 def values_at(ladders: Any, grid: Floats, steps: Ints) -> Floats:
     "The value that each of `steps` leads to on its ladder."
     places = np.where(steps < 0, ladders["below"], ladders["above"] - 1) + steps
-    return np.where(steps == 0, ladders["now"], grid.take(places, mode="clip"))
+    return np.asarray(np.where(steps == 0, ladders["now"], grid.take(places, mode="clip")))
 
 
 def steps_to(features: Features, ladders: Any, levers: Ints, values: Floats) -> Ints:
@@ -83,14 +83,27 @@ def price(ladder: Any, grid: Floats, step: int) -> float:
 
 
 @inner_kernel
+def _place_after(grid: Floats, start: int, stop: int, limit: float) -> int:
+    "As `count_upto`, but at once where the values are evenly spaced, as most are."
+    if start >= stop or limit < grid[start]:
+        return start
+    if limit >= grid[stop - 1]:
+        return stop
+    guess = start + int((limit - grid[start]) / (grid[stop - 1] - grid[start]) * (stop - 1 - start))
+    if start <= guess < stop - 1 and grid[guess] <= limit < grid[guess + 1]:
+        return guess + 1
+    return count_upto(grid, start, stop, limit)
+
+
+@inner_kernel
 def furthest(ladder: Any, grid: Floats, step: int, money: float) -> int:
     "The furthest step on the same side as `step` that `money` pays for, or else the first."
     if step < 0:
         reach = money / ladder.rate_down if ladder.rate_down > 0 else np.inf
-        place = count_upto(grid, ladder.below + ladder.low, ladder.below - 1, ladder.now - reach)
+        place = _place_after(grid, ladder.below + ladder.low, ladder.below - 1, ladder.now - reach)
         return int(place - ladder.below)
     reach = money / ladder.rate_up if ladder.rate_up > 0 else np.inf
-    place = count_upto(grid, ladder.above + 1, ladder.above + ladder.high, ladder.now + reach)
+    place = _place_after(grid, ladder.above + 1, ladder.above + ladder.high, ladder.now + reach)
     return int(place - ladder.above)
 
 # %% ../../../nbs/internals/08_search/05_general/01_steps.ipynb #8a6eca8f

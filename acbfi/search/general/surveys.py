@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
+from ..._util.arrays import Flags, Floats, Ints, chunks
 from ...diagnosis.effects import batch_size, effects_of
 from ...diagnosis.person import REFERENCES
 from ...models.model import Verdict
@@ -23,6 +23,7 @@ from .trials import Trials
 _FIRST_SHARES = np.array([1, 0.45, 0.15])  # Of a ray's length
 _SECOND_SHARES = np.array([0.98, 0.75, 0.55, 0.3, 0.07])  # Of what the budget reaches
 _RESCANNED = 30  # Rays
+_RAYS_AT_ONCE = 400  # The same for any batch, since what is kept depends on what is scored together
 
 
 def _alone(trials: Trials, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats, Floats, Flags]:
@@ -50,18 +51,19 @@ def _alone(trials: Trials, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats
 
 def _scan(trials: Trials, rays: Ints, steps: Ints) -> tuple[Floats, Flags, Ints]:
     "Try `steps` along `rays`. Each ray's best gain for its cost, who saw a partial gain, and the rows scored."
-    new = (steps != 0) & (np.diff(steps, prepend=0) != 0)
-    (who, ray, _), worth, graded = np.nonzero(new), np.zeros(new.sum()), np.zeros(len(rays), bool)
-    levers, steps, need = rays[who, ray, 0], steps[new], trials.states["enough"] - trials.states["start"]
-    for part in chunks(len(who), rows_in_budget(trials.X.shape[1])):
-        cost, gain, met = _alone(trials, who[part], levers[part], steps[part])
-        worth[part] = np.minimum(gain, np.maximum(need[who[part]], 1e-6)) / np.maximum(
+    new, need = (
+        (steps != 0) & (np.diff(steps, prepend=0) != 0),
+        trials.states["enough"] - trials.states["start"],
+    )
+    worth, graded = np.full(new.shape, -np.inf), np.zeros(len(rays), bool)
+    for part in chunks(rays.shape[1], _RAYS_AT_ONCE):
+        who, ray, _ = places = np.nonzero(new[:, part])
+        cost, gain, met = _alone(trials, who, rays[:, part][who, ray, 0], steps[:, part][places])
+        worth[:, part][places] = np.minimum(gain, np.maximum(need[who], 1e-6)) / np.maximum(
             cost, trials.problem.slack
         )
-        graded[who[part][(gain > 0) & ~met]] = True
-    table = np.full(new.shape, -np.inf)
-    table[new] = worth
-    return table.max(axis=2), graded, new.sum(axis=(1, 2))
+        graded[who[(gain > 0) & ~met]] = True
+    return worth.max(axis=2), graded, new.sum(axis=(1, 2))
 
 
 def _steps_within_budget(trials: Trials, rays: Ints) -> Ints:
