@@ -46,8 +46,10 @@ class Page(HTMLParser):
             self.title = self.title or text
         elif tag in ("td", "th") and text.endswith("...") and re.search(r"(^|\w)\W?\.\.\.$", text):
             self.faults.append(f"a table cell is cut off: {text!r}")
-        elif tag == "math" and r"\overline" in text:
-            self.faults.append(r"\overline renders as a tick: write a mean as E_z[...]")
+        elif tag == "math" and re.search(r"\\(overline|bar)\b", text):
+            self.faults.append(
+                "a bar in a formula renders as a tick, or not at all: write a mean as E_z[...]"
+            )
         elif "math" in classes:
             self.faults.append(f"a formula didn't render: {text[:60]!r}")
 
