@@ -150,7 +150,9 @@ class Problem(Goals):
         }
         try:
             for copy in self.copies:
-                copy.check_reach(self.features, followers)
+                copy.check_reach(
+                    self.features, followers, [j for j, mechanism in moved.items() if mechanism.exact]
+                )
         except NotCovered as reason:
             return str(reason)
         return ""

@@ -138,10 +138,10 @@ def copy_in(explainer):
 def wide_rows(explainer, copy):
     """Rows far beyond the background, and on and beside each of the copy's cuts and each tenth."""
     problem, rng = explainer._problem, np.random.default_rng(1)
-    X, nodes = problem.sample[rng.integers(len(problem.sample), size=1500)], copy.margin.nodes
+    X, nodes = problem.sample[rng.integers(len(problem.sample), size=1500)], copy.inputs[0].nodes
     for j in (0, 1):
         cuts = nodes["cut"][(nodes["feature"] == j) & (np.abs(nodes["cut"]) < 1e9)]
-        marks = np.concatenate([cuts, copy.coverage.mappings[j].highs.clip(-1e9, 1e9)[:200], [0, 5, 20.5]])
+        marks = np.concatenate([cuts, copy.coverages[0].mappings[j].highs.clip(-1e9, 1e9)[:200], [0, 5, 20.5]])
         pools = [
             marks,
             np.nextafter(marks, np.inf),
@@ -157,7 +157,7 @@ def wide_rows(explainer, copy):
 
 def assert_same(explainer, copy, X):
     real = explainer.model.predict(explainer._problem.schema.frame(X))
-    np.testing.assert_allclose(copy.scores(X), real, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(copy.judge(X).score, real, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("final", FINALS)
@@ -171,7 +171,7 @@ def test_the_copy_is_the_model_wherever_it_claims_to_be(name, final):
     assert copy.knows(problem.schema, problem.sample).all()
     assert_same(explainer, copy, X[known])
     if name in EVERYWHERE:
-        copy.coverage.check_reach(problem.features, {0: CONTINUOUS, 1: CONTINUOUS}, unbounded=[0, 1])
+        copy.coverages[0].check_reach(problem.features, {0: CONTINUOUS, 1: CONTINUOUS}, unbounded=[0, 1])
 
 
 @pytest.mark.parametrize("name", ["bins behind a scaler", "sentinel", "woe", "capped", "ordinal numbers"])

@@ -7,6 +7,7 @@ __all__ = ['SearchArrays', 'search_arrays', 'levels_for']
 
 # %% ../../../nbs/internals/08_search/06_exact/01_arrays.ipynb #1f29b140
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,13 +16,14 @@ from ..._util.programs import Programs, compile_terms
 from ..._util.terms import Term, reading
 from ...models.margins import Margin, joined_trees
 from ...problem import Problem
-from ...scm.following import GraphArrays
+from ...scm.following import GraphArrays, is_linear
+from ...scm.propagation import Propagator
 from .smooth_arrays import SmoothArrays, smooth_arrays
 
 # %% ../../../nbs/internals/08_search/06_exact/01_arrays.ipynb #195edc71
 _SUM = np.dtype(
     [(name, "f8") for name in ("sign", "base", "tolerance")]
-    + [(name, "i8") for name in ("first_tree", "last_tree", "votes", "smooth", "condition")]
+    + [(name, "i8") for name in ("first_tree", "last_tree", "votes", "sloped", "smooth", "condition")]
 )
 _CONDITION = np.dtype(
     [(name, "i8") for name in ("first_sum", "last_sum", "program", "reads_features", "can_wait")]
@@ -35,6 +37,8 @@ class SearchArrays(NamedTuple):
     roots: Ints
     sums: Any  # Each has the trees `roots[first_tree:last_tree]`, and perhaps a smooth part
     slopes: Floats  # By sum and feature, signed
+    no_slopes: Floats  # Zeros, by feature
+    has_slopes: bool
     smooth: SmoothArrays
     conditions: Any  # One per requirement. `program` is -1 if it is just its one sum
     programs: Programs
@@ -43,6 +47,8 @@ class SearchArrays(NamedTuple):
     movers: Ints  # The features that can change, parents first. The kernels number them by place in here
     places: Ints  # Each feature's place in `movers`, or -1
     follows: Flags  # By mover: the graph can move it
+    linear: Flags  # By mover: the graph moves it by a slope on each parent that can move
+    has_flows: bool  # Some mover is linear
     reaches: Flags  # By mover and mover
     affects: Flags  # By condition and mover: it changes a feature that the condition reads
     banned: Flags  # By earlier plan and feature
@@ -111,12 +117,23 @@ def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
             np.searchsorted(conditions["last_sum"], g, side="right"),
         )
         part = -1 if margin.smooth is None else smooth
-        records.append((sign, sign * margin.base, margin.tolerance, *span, margin.votes, part, owner))
+        records.append(
+            (
+                sign,
+                sign * margin.base,
+                margin.tolerance,
+                *span,
+                margin.votes,
+                margin.slopes.any(),
+                part,
+                owner,
+            )
+        )
         trees, smooth = span[1], smooth + (part >= 0)
     return np.array(records, _SUM)
 
 
-def search_arrays(problem: Problem) -> SearchArrays:
+def _laid_out(problem: Problem) -> SearchArrays:
     propagator, d = problem.propagator, len(problem.features.each)
     conditions, sums, programs, reads = _conditions(problem)
     movable = propagator.followers.copy()
@@ -124,11 +141,17 @@ def search_arrays(problem: Problem) -> SearchArrays:
     movers, places = propagator.order[movable[propagator.order]], np.full(d, -1)
     places[movers] = np.arange(len(movers))
     nodes, roots = joined_trees([(margin.nodes, margin.roots) for margin, _ in sums])
+    slopes = np.array([sign * margin.slopes for margin, sign in sums]).reshape(-1, d)
+    linear = np.array(
+        [propagator.followers[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
+    )
     return SearchArrays(
         nodes=nodes,
         roots=roots,
         sums=_sum_records(sums, conditions),
-        slopes=np.array([sign * margin.slopes for margin, sign in sums]).reshape(-1, d),
+        slopes=slopes,
+        no_slopes=np.zeros(d),
+        has_slopes=bool(slopes.any()),
         smooth=smooth_arrays([margin.smooth for margin, _ in sums if margin.smooth is not None], d),
         conditions=conditions,
         programs=programs,
@@ -137,12 +160,26 @@ def search_arrays(problem: Problem) -> SearchArrays:
         movers=movers,
         places=places,
         follows=propagator.followers[movers],
+        linear=linear,
+        has_flows=bool(linear.any()),
         reaches=np.ascontiguousarray(propagator.reaches[movers][:, movers]),
         affects=np.ascontiguousarray((reads | reads @ propagator.reaches.T)[:, movers]),
-        banned=np.zeros((0, d), bool) if problem.banned is None else problem.banned,
-        penalty=problem.lever_penalty,
+        banned=np.zeros((0, d), bool),
+        penalty=0.0,
         slack=problem.slack,
     )
+
+
+_latest: WeakKeyDictionary[Propagator, tuple[Any, SearchArrays]] = WeakKeyDictionary()
+
+
+def search_arrays(problem: Problem) -> SearchArrays:
+    "The arrays are kept from call to call, for as long as the graph and the conditions are the same."
+    conditions, arrays = _latest.get(problem.propagator, (None, None))
+    if arrays is None or conditions is not problem.conditions:
+        _latest[problem.propagator] = problem.conditions, (arrays := _laid_out(problem))
+    banned = arrays.banned if problem.banned is None else problem.banned
+    return arrays._replace(banned=banned, penalty=problem.lever_penalty)
 
 
 def levels_for(problem: Problem, X: Floats) -> Floats:

@@ -16,12 +16,14 @@ from .arrays import SearchArrays
 from acbfi.search.exact.bounds import (
     BoxWorkspace,
     bound_sums,
+    drop_unreached,
     lay_axes,
     propagate_box,
     trim_box,
 )
 from .holding import FAILS, HOLDS, UNDECIDED, holds_throughout, overshot
-from .leaves import ReachableLeaves, goes_up, mover_of
+from .leaves import ReachableLeaves
+from .moves import goes_up, mover_of
 from acbfi.search.exact.points import (
     Candidates,
     PersonArrays,
@@ -247,17 +249,22 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
         boxes.axes[: lay_axes(arrays, person, boxes, size)],
         size * arrays.penalty,
     )
-    pending = 1
+    pending, is_first = 1, True
     while pending and may_go_on(person):
         top = pending = pending - 1
         box, span = boxes.ranges[top], boxes.spans[top]
-        state.work += _WORK_PER_BOX + len(axes) + span.stop - span.start
+        state.work += _WORK_PER_BOX + 2 * len(axes)
         least = _least_objective(arrays, person, boxes, axes, box, penalty)
         if not least < state.budget - arrays.slack or not may_hold(arrays, person, np.bool_(True)):
             continue
         if top + 1 == len(boxes.spans) or span.write_at + span.stop - span.start >= len(boxes.lists):
             state.needs_more_memory = True
             return
+        if is_first:
+            span.stop = span.start + drop_unreached(
+                arrays, person, reach.boxes, boxes.lists[span.start : span.stop]
+            )
+        state.work, is_first = state.work + span.stop - span.start, False
         stop = bound_sums(arrays, person, reach, boxes, axes, top, state.budget - least)
         for g, bound in enumerate(boxes.sums):
             set_sum(arrays, person, g, -np.inf, bound.most)

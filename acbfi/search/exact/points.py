@@ -24,6 +24,7 @@ STATE = np.dtype(
         ("budget", "f8"),  # The objective to beat
         ("proved", "f8"),  # Every plan under this objective has been considered
         ("dropped_tie_cost", "f8"),  # The cheapest near tie that there was no room for
+        ("pause_at", "i8"),  # The work at which this pass gives up
         *[(name, "i8") for name in ("work", "work_limit", "points", "needs_more_memory", "must_restart")],
     ]
 )
@@ -66,7 +67,7 @@ def start_person(
 @inner_kernel
 def may_go_on(person: PersonArrays) -> bool:
     state = person.state[0]
-    return bool(state.work < state.work_limit and not state.needs_more_memory and not state.must_restart)
+    return bool(state.work < state.pause_at and not state.needs_more_memory and not state.must_restart)
 
 
 @inner_kernel

@@ -17,6 +17,7 @@ from ...problem import Problem
 from .arrays import levels_for, search_arrays
 from .bounds import box_workspace
 from .boxes import BoxSearch
+from .gains import SetStack, set_stack
 from .holding import holding_workspace
 from .leaves import reachable_leaves
 from acbfi.search.exact.points import (
@@ -29,39 +30,59 @@ from acbfi.search.exact.points import (
     record_candidate,
     start_person,
 )
-from .sets import SetStack, search_sets, set_stack
+from .sets import search_sets
 from ..rounds import Proposal
 
 # %% ../../../nbs/07_exact_search.ipynb #2129dc3e
-WORK_LIMIT = 100_000_000  # For one person: about a second
+WORK_LIMIT = 200_000_000  # For one person: a second or two
 _FIRST_CEILING = 0.5  # Above the penalty of one action
-_DOUBLINGS = 3  # After these, the ceiling is lifted
+_HIGHEST_CEILING = 16  # Times the first; then it is lifted
+# How fast the ceiling grows in each stage, and the share of the work at which the stage ends. Most searches need no
+# ceiling after the first, some need a tight one to find any plan, and the last stage only raises the bound.
+_STAGES = np.array([(np.inf, 0.01), (2, 0.1), (np.inf, 0.75), (1.15, 1)])
 
 
 @inner_kernel
-def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
+def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float) -> bool:
+    "Consider every plan under `ceiling` that might be the best. Whether that was finished."
+    person, cleared, slack = search.person, stack.cleared, search.arrays.slack
+    state, size = person.state[0], np.int64(1)
+    state.needs_more_memory = False
+    state.budget = min(ceiling, search.candidates.objective[0], state.dropped_tie_cost)
+    while size <= len(cleared):
+        state.must_restart = False
+        if cleared[size - 1] < state.budget - slack:
+            search_sets(search, stack, space, size)
+        if may_go_on(person):
+            cleared[size - 1], size = max(cleared[size - 1], state.budget), size + 1
+        elif not state.must_restart:  # which is for a challenger that has just joined in
+            break
+    state.proved = min(search.candidates.objective[0], state.dropped_tie_cost)
+    for objective in cleared:
+        state.proved = min(state.proved, objective)
+    return bool(size > len(cleared))
+
+
+@inner_kernel
+def _search_person(search: BoxSearch, stack: SetStack, space: Any, stages: Floats) -> None:
     arrays, person, boxes, candidates = search.arrays, search.person, search.boxes, search.candidates
     state = person.state[0]
     state.budget, state.proved, state.dropped_tie_cost = np.inf, 0.0, np.inf
     state.work, state.points, state.needs_more_memory = 0, 1, False
     candidates.objective[:], candidates.signature[:], boxes.actions[:] = np.inf, SURE, np.nan
+    for k in range(len(stack.cleared)):
+        stack.cleared[k] = (k + 1) * arrays.penalty
     failed, signature = rate_point(arrays, person)  # of doing nothing
     if failed < 0:
         record_candidate(person, candidates, boxes.actions, np.float64(0), signature)
-    ceiling = first_ceiling = arrays.penalty + _FIRST_CEILING
-    while state.proved < min(candidates.objective[0], state.dropped_tie_cost):
-        state.budget, state.must_restart = (
-            min(ceiling, candidates.objective[0], state.dropped_tie_cost),
-            False,
-        )
-        for size in range(1, len(boxes.chosen) + 1):
-            if size * arrays.penalty < state.budget - arrays.slack and may_go_on(person):
-                search_sets(search, stack, space, size)
-        if may_go_on(person):
-            state.proved = min(ceiling, candidates.objective[0], state.dropped_tie_cost)
-            ceiling = 2 * ceiling if ceiling < 2**_DOUBLINGS * first_ceiling else np.inf
-        elif not state.must_restart:  # which is for a challenger that has just joined in
-            return
+    first, stage = arrays.penalty + _FIRST_CEILING, 0
+    while state.proved < min(candidates.objective[0], state.dropped_tie_cost) and stage < len(stages):
+        growth, state.pause_at = stages[stage, 0], stages[stage, 1] * state.work_limit
+        ceiling = growth * state.proved if state.proved >= first else first
+        if not _search_under(
+            search, stack, space, ceiling if state.proved < _HIGHEST_CEILING * first else np.inf
+        ):
+            stage += 1
 
 
 class _People(NamedTuple):
@@ -73,6 +94,7 @@ class _People(NamedTuple):
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
     max_changes: Floats  # By feature, in place of the levers' own; or no columns
     until_first: bool  # Stop once somebody has a sure plan
+    stages: Floats
     found: Candidates
     states: Any
 
@@ -89,7 +111,7 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
                 overshoots.refused[k] = signature
         for j, max_change in enumerate(people.max_changes[i]):
             workspace.arrays.graph.limits[j].max_change = max_change
-        _search_person(search, stack, space)
+        _search_person(search, stack, space, people.stages)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
             for m in range(own.actions.shape[1] if objective < np.inf else 0):
@@ -150,7 +172,7 @@ def exact_search(
     rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
-    people = _People(rows, known, levels, refused, max_changes, until_first, found, states)
+    people = _People(rows, known, levels, refused, max_changes, until_first, _STAGES, found, states)
     while done < len(X):
         done = _search_people(search, stack, overshoots, people, done)
 
