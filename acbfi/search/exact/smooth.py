@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats
-from ..._util.kernels import count_upto, inner_kernel
+from ..._util.kernels import count_upto, inner_kernel, vector_kernel
 from .smooth_arrays import IDENTITY, LOGISTIC, RADIAL, RELU, SmoothArrays
 
 # %% ../../../nbs/internals/08_search/06_exact/02_smooth.ipynb #f3907128
@@ -125,31 +125,81 @@ def _bound_network(smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, f
         column.slope = forms[c, 0]
     return forms[centre, 0], forms[error, 0]
 
-# %% ../../../nbs/internals/08_search/06_exact/02_smooth.ipynb #0057d4b0
-@inner_kernel
-def _bound_radial(smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, float]:
-    "The value at the centre, and the allowance for curvature. Each column's `slope` is filled in."
-    part, numbers = smooth.parts[p], smooth.numbers
-    layer = smooth.layers[part.first_layer]
-    terms, value, u = smooth.forms[0, 0, : layer.units], 0.0, 0.0
-    for i, distance in enumerate(smooth.own_units[p, : layer.units]):
-        terms[i] = distance
+# %% ../../../nbs/internals/08_search/06_exact/02_smooth.ipynb #20b1bc52
+_MOST_CURVED = 6  # Columns; the quadratic's terms grow with the square of their number
+
+
+@vector_kernel
+def _decay(x: float) -> float:
+    "`exp(-x)` to 13 digits or to 1e-26, in a form that runs on several numbers at once."
+    y, power = -min(x, 60.0) / 512, 1.0
+    for degree in range(9, 0, -1):
+        power = 1 + y * power * (1 / degree)
+    for _ in range(9):
+        power *= power
+    return power
+
+
+@vector_kernel
+def _moment(
+    terms: Floats, first: Floats, first_middle: float, second: Floats, second_middle: float
+) -> tuple[float, float]:
+    "The sum of the terms times the centres' offsets in one column, and times those in a second as well."
+    once = twice = 0.0
+    for i in range(len(terms)):
+        product = terms[i] * (first[i] - first_middle)
+        once, twice = once + product, twice + product * (second[i] - second_middle)
+    return once, twice
+
+
+@vector_kernel
+def _radial_terms(smooth: SmoothArrays, p: int, columns: Any, terms: Floats) -> float:
+    "Fill in what each centre adds at the middle of the box. Their sum."
+    part, numbers, value = smooth.parts[p], smooth.numbers, 0.0
+    layer, gamma, distances = smooth.layers[part.first_layer], part.gamma, smooth.own_units[p]
+    for i in range(len(terms)):
+        terms[i] = distances[i]
     for column in columns:
-        own, u = smooth.own_columns[p, column.place], u + part.gamma * column.radius**2
-        for i, centre in enumerate(numbers[layer.weights + column.place * layer.units :][: layer.units]):
-            terms[i] += column.offset * (column.offset + 2 * (own - centre))
-    for i, weight in enumerate(numbers[layer.biases :][: layer.units]):
-        terms[i] = weight * np.exp(-part.gamma * terms[i])
+        own, offset = smooth.own_columns[p, column.place], column.offset
+        centres = numbers[layer.weights + column.place * layer.units :]
+        for i in range(len(terms)):
+            terms[i] += offset * (offset + 2 * (own - centres[i]))
+    weights = numbers[layer.biases :]
+    for i in range(len(terms)):
+        terms[i] = weights[i] * _decay(gamma * terms[i])
         value += terms[i]
+    return value
+
+
+@inner_kernel
+def _bound_radial(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tuple[float, float]:
+    "The value at the centre, and how far `sign` × it can curve up. Each column's `slope` is filled in."
+    part, own = smooth.parts[p], smooth.own_columns[p]
+    layer, gamma = smooth.layers[part.first_layer], part.gamma
+    terms, centres = smooth.forms[0, 0, : layer.units], smooth.numbers[layer.weights :]
+    value, u, varying = _radial_terms(smooth, p, columns, terms), 0.0, 0
     for column in columns:
-        moment, count = 0.0, layer.units if column.radius else 0
-        for i, centre in enumerate(numbers[layer.weights + column.place * layer.units :][:count]):
-            moment += terms[i] * centre
-        column.slope = (
-            2 * part.gamma * (moment - value * (smooth.own_columns[p, column.place] + column.offset))
-        )
+        u, varying = u + gamma * column.radius**2, varying + (column.radius > 0)
+    curve = swing = 0.0  # The most that the second-order terms add, and the most that the quadratic moves
+    for c, a in enumerate(columns):
+        for d in range(c, len(columns) if varying <= _MOST_CURVED else c + 1):
+            b = columns[d]
+            if a.radius == 0 or b.radius == 0:
+                continue
+            first, second = centres[a.place * layer.units :], centres[b.place * layer.units :]
+            once, twice = _moment(terms, first, own[a.place] + a.offset, second, own[b.place] + b.offset)
+            a.slope, bend = 2 * gamma * once, 4 * gamma**2 * twice * a.radius * b.radius
+            if c == d:
+                curve += max(sign * (bend / 2 - gamma * value * a.radius**2), 0.0)
+                swing += abs(a.slope) * a.radius + abs(bend) / 2
+            else:
+                curve, swing = curve + abs(bend), swing + abs(bend)
     k = np.exp(-u)
-    return value, part.norm * (np.sqrt(3.0) * u if u < 1e-3 else np.sqrt(2 - 2 * k + 2 * u - 4 * u * k))
+    error = part.norm * (np.sqrt(3.0) * u if u < 1e-3 else np.sqrt(2 - 2 * k + 2 * u - 4 * u * k))
+    if varying <= _MOST_CURVED:
+        rest = max(sign * value, 0.0) * u * u / 2 + min(u, 1.0) * swing + part.norm * np.sqrt(8 * u**3 / 6)
+        error = min(error, curve + rest)
+    return value, error
 
 
 _WIDEST = 1e100  # A box that a formula has made unbounded gets this for its bound
@@ -168,7 +218,7 @@ def bound_smooth(
             smooth.looseness[column.feature] = not column.radius < _WIDEST / len(columns)
         return _WIDEST
     radial = smooth.parts[p].kind == RADIAL
-    value, error = _bound_radial(smooth, p, columns) if radial else _bound_network(smooth, p, columns)
+    value, error = _bound_radial(smooth, p, sign, columns) if radial else _bound_network(smooth, p, columns)
     height = sign * value + error
     for column in columns:
         if column.radius > 0:
