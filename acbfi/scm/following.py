@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
-from .._util.kernels import count_upto, inner_kernel
+from .._util.kernels import compiled_if, count_upto, inner_kernel
 from .._util.programs import Programs, compile_terms, run
 from ..models.margins import TREE_STACK, joined_trees, leaf_range
 from .forms import Custom, Design, Formula, Linear, Mechanism, Product, Race
@@ -50,6 +50,7 @@ class GraphArrays(NamedTuple):
     roots: Ints
     scratch: Floats
     stack: Ints
+    has_curves: bool | None  # `None` if every mechanism is a line, so that the rest needn't be compiled
 
     def copy(self) -> "GraphArrays":
         "These arrays, with scratch space that no other thread writes to."
@@ -154,7 +155,8 @@ def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> Gra
         )
     scratch, stack = np.empty((3, len(edges))), np.empty(TREE_STACK if forests else 0, np.int64)
     tables = np.array(edges, _EDGE), np.array(numbers, np.float64), compile_terms(formulas)
-    return GraphArrays(features.limits, children, *tables, *joined_trees(forests), scratch, stack)
+    has_curves = compiled_if((children["form"] > _LINEAR).any())
+    return GraphArrays(features.limits, children, *tables, *joined_trees(forests), scratch, stack, has_curves)
 
 
 def is_linear(graph: GraphArrays, j: int, movable: Flags) -> bool:
@@ -339,6 +341,18 @@ def _store(graph: GraphArrays, j: int, now: float, value: float) -> float:
 
 
 @inner_kernel
+def _curve(
+    switch: Any, graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats
+) -> tuple[float, float, bool]:
+    if switch is None:
+        return np.nan, np.nan, False
+    if graph.children[j].form == _ORDERED or graph.children[j].form == _RACE:
+        low, high = _levels(graph, j, x, lows, highs)
+        return low, high, False
+    return _with_own_noise(graph, j, x, lows, highs)
+
+
+@inner_kernel
 def follow(
     graph: GraphArrays,
     j: int,
@@ -365,10 +379,8 @@ def follow(
     if child.form == _LINEAR:
         least, most = _shift(graph, child.first_edge, child.last_edge, x, lows, highs)
         low, high = now + least, now + most
-    elif child.form in (_ORDERED, _RACE):
-        low, high = _levels(graph, j, x, lows, highs)
     else:
-        low, high, partial = _with_own_noise(graph, j, x, lows, highs)
+        low, high, partial = _curve(graph.has_curves, graph, j, x, lows, highs)
     if low > high:
         return (now, now, True) if may_stay else (low, high, True)
     if low == now == high:

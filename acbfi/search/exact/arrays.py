@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints
+from ..._util.kernels import compiled_if
 from ..._util.programs import Programs, compile_terms
 from ..._util.terms import Term, reading
 from ...models.margins import Margin, joined_trees
@@ -42,6 +43,8 @@ class SearchArrays(NamedTuple):
     smooth: SmoothArrays
     conditions: Any  # One per requirement. `program` is -1 if it is just its one sum
     programs: Programs
+    has_programs: bool | None  # These two are switches, so that a plain problem compiles less
+    has_smooth: bool | None
     graph: GraphArrays
     grid: Floats  # Every lever's allowed values, end to end
     movers: Ints  # The features that can change, parents first. The kernels number them by place in here
@@ -145,6 +148,9 @@ def _laid_out(problem: Problem) -> SearchArrays:
     linear = np.array(
         [propagator.followers[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
     )
+    smooth = [margin.smooth for margin, _ in sums if margin.smooth is not None]
+    # Each mix of switches is compiled apart, so there are just three: plain, with programs and curves, and with all.
+    rich = compiled_if(smooth or (conditions["program"] >= 0).any() or propagator.arrays.has_curves)
     return SearchArrays(
         nodes=nodes,
         roots=roots,
@@ -152,10 +158,12 @@ def _laid_out(problem: Problem) -> SearchArrays:
         slopes=slopes,
         no_slopes=np.zeros(d),
         has_slopes=bool(slopes.any()),
-        smooth=smooth_arrays([margin.smooth for margin, _ in sums if margin.smooth is not None], d),
+        smooth=smooth_arrays(smooth, d),
         conditions=conditions,
         programs=programs,
-        graph=propagator.arrays,
+        has_programs=rich,
+        has_smooth=compiled_if(smooth),
+        graph=propagator.arrays._replace(has_curves=rich),
         grid=problem.features.grid,
         movers=movers,
         places=places,

@@ -206,7 +206,9 @@ def _add_slopes(
 ) -> None:
     own, smooth, near = arrays.sums[g], arrays.smooth, 0.0
     if own.smooth >= 0:
-        near = bound_smooth(smooth, own.smooth, own.sign, person.row, person.lows, person.highs)
+        near = bound_smooth(
+            arrays.has_smooth, smooth, own.smooth, own.sign, person.row, person.lows, person.highs
+        )
         person.state[0].work += smooth.parts[own.smooth].work
     for t, axis in enumerate(axes):
         axis.slope, middle, strength = arrays.slopes[g, axis.feature], axis.low / 2 + axis.high / 2, 0.0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Ints
-from ..._util.kernels import count_upto, inner_kernel
+from ..._util.kernels import count_upto, inlined_kernel, inner_kernel
 from .arrays import SearchArrays
 from acbfi.search.exact.bounds import (
     BoxWorkspace,
@@ -214,7 +214,7 @@ def _least_objective(
     return least
 
 
-@inner_kernel
+@inlined_kernel
 def _try_corner(search: BoxSearch, space: Any, axes: Any, box: Ints, size: int) -> tuple[int, bool]:
     "Record the nearest corner if it may hold. A condition that it fails, or -1; and whether the whole box fails."
     arrays, person, boxes, state, yes = (
@@ -240,7 +240,7 @@ def _try_corner(search: BoxSearch, space: Any, axes: Any, box: Ints, size: int) 
     return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, not yes) == FAILS
 
 
-@inner_kernel
+@inlined_kernel
 def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
     "Find the cheapest values for the first `size` chosen moves. The first pending box must be filled in."
     arrays, person, reach, boxes = search.arrays, search.person, search.reach, search.boxes

@@ -138,7 +138,7 @@ def _least_sum(
         if most - least > widest:
             widest, split = most - least, cutting
     if own.smooth >= 0:
-        total -= bound_smooth(smooth, own.smooth, -own.sign, person.row, lows, highs)
+        total -= bound_smooth(arrays.has_smooth, smooth, own.smooth, -own.sign, person.row, lows, highs)
     for j, slope in enumerate(arrays.slopes[g]):
         if slope != 0 and not np.isnan(lows[j]):
             total += slope * (lows[j] if slope > 0 else highs[j])

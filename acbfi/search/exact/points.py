@@ -61,7 +61,7 @@ def start_person(
     for c, condition in enumerate(arrays.conditions):
         person.levels[c, 0], person.levels[c, 1] = levels[c, 0], levels[c, 1]
         person.active[c] = levels[c, 1] > -np.inf and not condition.can_wait
-    start_smooth(arrays.smooth, row)
+    start_smooth(arrays.has_smooth, arrays.smooth, row)
 
 
 @inner_kernel
@@ -78,14 +78,23 @@ def set_sum(arrays: SearchArrays, person: PersonArrays, g: int, low: float, high
 
 
 @inner_kernel
+def _program_range(
+    switch: Any, arrays: SearchArrays, person: PersonArrays, program: int
+) -> tuple[float, float]:
+    if switch is None:
+        return -np.inf, np.inf
+    low, high, partial = run(arrays.programs, program, person.lows, person.highs)
+    return -np.inf if partial else low, high
+
+
+@inner_kernel
 def condition_range(arrays: SearchArrays, person: PersonArrays, c: int) -> tuple[float, float]:
     "The least and the most that condition `c` comes to. Having no value counts as failing."
     condition = arrays.conditions[c]
     if condition.program < 0:
         place = 2 * len(person.row) + condition.first_sum
         return person.lows[place], person.highs[place]
-    low, high, partial = run(arrays.programs, condition.program, person.lows, person.highs)
-    return -np.inf if partial else low, high
+    return _program_range(arrays.has_programs, arrays, person, condition.program)
 
 # %% ../../../nbs/internals/08_search/06_exact/03_points.ipynb #72636fa9
 @inner_kernel
@@ -110,7 +119,9 @@ def _sum_at_point(arrays: SearchArrays, person: PersonArrays, g: int) -> Any:
         if (slope != 0 or own.smooth >= 0) and not np.isnan(point[j]):
             total, signature = total + slope * point[j], _mix(signature, point[j])
     if own.smooth >= 0:
-        total += bound_smooth(arrays.smooth, own.smooth, own.sign, person.row, point, point)
+        total += bound_smooth(
+            arrays.has_smooth, arrays.smooth, own.smooth, own.sign, person.row, point, point
+        )
     set_sum(arrays, person, g, total, total)
     return signature
 

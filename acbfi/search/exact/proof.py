@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Flags, Floats, kernel_ready, rows_in_budget
-from ..._util.kernels import inner_kernel, kernel
+from ..._util.kernels import inlined_kernel, kernel
 from ..._util.references import by_reference
 from ...problem import Problem
 from .arrays import levels_for, search_arrays
@@ -36,13 +36,12 @@ from ..rounds import Proposal
 # %% ../../../nbs/07_exact_search.ipynb #2129dc3e
 WORK_LIMIT = 200_000_000  # For one person: a second or two
 _FIRST_CEILING = 0.5  # Above the penalty of one action
-_HIGHEST_CEILING = 16  # Times the first; then it is lifted
-# How fast the ceiling grows in each stage, and the share of the work at which the stage ends. Most searches need no
-# ceiling after the first, some need a tight one to find any plan, and the last stage only raises the bound.
-_STAGES = np.array([(np.inf, 0.01), (2, 0.1), (np.inf, 0.75), (1.15, 1)])
+_SHARE_FOR_PROOF = 0.75  # Of the work. The rest goes on the bound
+_GROWTH = 1.15  # Of the ceiling, while the bound is being raised
+_HIGHEST_CEILING = 64  # Times the first; then it is lifted
 
 
-@inner_kernel
+@inlined_kernel
 def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float) -> bool:
     "Consider every plan under `ceiling` that might be the best. Whether that was finished."
     person, cleared, slack = search.person, stack.cleared, search.arrays.slack
@@ -63,8 +62,8 @@ def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float
     return bool(size > len(cleared))
 
 
-@inner_kernel
-def _search_person(search: BoxSearch, stack: SetStack, space: Any, stages: Floats) -> None:
+@inlined_kernel
+def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
     arrays, person, boxes, candidates = search.arrays, search.person, search.boxes, search.candidates
     state = person.state[0]
     state.budget, state.proved, state.dropped_tie_cost = np.inf, 0.0, np.inf
@@ -75,14 +74,14 @@ def _search_person(search: BoxSearch, stack: SetStack, space: Any, stages: Float
     failed, signature = rate_point(arrays, person)  # of doing nothing
     if failed < 0:
         record_candidate(person, candidates, boxes.actions, np.float64(0), signature)
-    first, stage = arrays.penalty + _FIRST_CEILING, 0
-    while state.proved < min(candidates.objective[0], state.dropped_tie_cost) and stage < len(stages):
-        growth, state.pause_at = stages[stage, 0], stages[stage, 1] * state.work_limit
-        ceiling = growth * state.proved if state.proved >= first else first
-        if not _search_under(
-            search, stack, space, ceiling if state.proved < _HIGHEST_CEILING * first else np.inf
-        ):
-            stage += 1
+    first, state.pause_at = arrays.penalty + _FIRST_CEILING, _SHARE_FOR_PROOF * state.work_limit
+    ceiling, growth = first, np.inf
+    while state.proved < min(candidates.objective[0], state.dropped_tie_cost):
+        if not _search_under(search, stack, space, ceiling):
+            if growth == _GROWTH:
+                break
+            growth, state.pause_at = _GROWTH, state.work_limit
+        ceiling = growth * max(state.proved, first) if state.proved < _HIGHEST_CEILING * first else np.inf
 
 
 class _People(NamedTuple):
@@ -94,7 +93,6 @@ class _People(NamedTuple):
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
     max_changes: Floats  # By feature, in place of the levers' own; or no columns
     until_first: bool  # Stop once somebody has a sure plan
-    stages: Floats
     found: Candidates
     states: Any
 
@@ -111,7 +109,7 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
                 overshoots.refused[k] = signature
         for j, max_change in enumerate(people.max_changes[i]):
             workspace.arrays.graph.limits[j].max_change = max_change
-        _search_person(search, stack, space, people.stages)
+        _search_person(search, stack, space)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
             for m in range(own.actions.shape[1] if objective < np.inf else 0):
@@ -172,7 +170,7 @@ def exact_search(
     rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
-    people = _People(rows, known, levels, refused, max_changes, until_first, _STAGES, found, states)
+    people = _People(rows, known, levels, refused, max_changes, until_first, found, states)
     while done < len(X):
         done = _search_people(search, stack, overshoots, people, done)
 

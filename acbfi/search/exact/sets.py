@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Floats, Ints
-from ..._util.kernels import count_upto, inner_kernel
+from ..._util.kernels import count_upto, inlined_kernel, inner_kernel
 from ...conditions import is_banned
 from .arrays import SearchArrays
 from .bounds import BoxWorkspace
@@ -216,7 +216,7 @@ def _first_box(arrays: SearchArrays, boxes: BoxWorkspace, stack: SetStack, size:
     return True
 
 # %% ../../../nbs/internals/08_search/06_exact/09_sets.ipynb #bbc046de
-@inner_kernel
+@inlined_kernel
 def search_sets(search: BoxSearch, stack: SetStack, space: Any, size: int) -> None:
     "Search every set of `size` moves that might beat the budget. `space` is for overshoots, or `None`."
     arrays, person, reach, boxes = search.arrays, search.person, search.reach, search.boxes

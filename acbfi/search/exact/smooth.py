@@ -33,8 +33,10 @@ def _column_range(own: Any, numbers: Floats, k: int, low: float, high: float) ->
 
 
 @inner_kernel
-def start_smooth(smooth: SmoothArrays, row: Floats) -> None:
+def start_smooth(switch: Any, smooth: SmoothArrays, row: Floats) -> None:
     "Work out each part's columns and first layer for the person `row`."
+    if switch is None:
+        return
     numbers = smooth.numbers
     for p, part in enumerate(smooth.parts):
         layer, columns, units = smooth.layers[part.first_layer], smooth.own_columns[p], smooth.own_units[p]
@@ -80,16 +82,16 @@ def _chord(kind: int, low: float, high: float) -> tuple[float, float, float]:
         return slope, -slope * low / 2, -slope * low / 2
     half = 0.5 if kind == LOGISTIC else 1.0  # the logistic function is 1/2 + tanh(x/2)/2
     low, high = half * low, half * high
-    start = np.tanh(low)
-    slope = min(max((np.tanh(high) - start) / (high - low), 0.0), 1.0) if high - low > 1e-6 else 0.0
+    start, end = np.tanh(low), np.tanh(high)
+    slope = min(max((end - start) / (high - low), 0.0), 1.0) if high - low > 1e-6 else 0.0
     least = start - slope * low
-    most = np.tanh(high) - slope * high if high > low else least
+    most = end - slope * high
     least, most = min(least, most), max(least, most)
     if slope > 0:  # the gap is largest where tanh is as steep as the chord
-        turn = np.arctanh(np.sqrt(1 - slope))
-        for place in (min(max(turn, low), high), min(max(-turn, low), high)):
-            gap = np.tanh(place) - slope * place
-            least, most = min(least, gap), max(most, gap)
+        height = np.sqrt(1 - slope)
+        turn = np.log((1 + height) ** 2 / slope) / 2  # arctanh(height)
+        most = max(most, height - slope * turn) if low < turn < high else most
+        least = min(least, slope * turn - height) if low < -turn < high else least
     return half * half * slope, half * (least + most) / 2 + (1 - half), half * (most - least) / 2
 
 
@@ -131,13 +133,14 @@ _MOST_CURVED = 6  # Columns; the quadratic's terms grow with the square of their
 
 @vector_kernel
 def _decay(x: float) -> float:
-    "`exp(-x)` to 13 digits or to 1e-26, in a form that runs on several numbers at once."
-    y, power = -min(x, 60.0) / 512, 1.0
-    for degree in range(9, 0, -1):
-        power = 1 + y * power * (1 / degree)
+    "`exp(-x)` to within about 1e-15, in a form that runs on several numbers at once."
+    y, series = -min(x, 60.0) / 512, 1.0
+    for degree in range(10, 1, -1):
+        series = 1 + y * series * (1 / degree)
+    less_one = y * series  # squaring it in this form loses no digits
     for _ in range(9):
-        power *= power
-    return power
+        less_one *= 2 + less_one
+    return 1 + less_one
 
 
 @vector_kernel
@@ -207,9 +210,11 @@ _WIDEST = 1e100  # A box that a formula has made unbounded gets this for its bou
 
 @inner_kernel
 def bound_smooth(
-    smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
+    switch: Any, smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
 ) -> float:
     "A plane above `sign` × part `p`: its height at the middle of the box. Its slopes go in `smooth.slopes`."
+    if switch is None:
+        return 0.0
     columns, total_radius = smooth.columns[: _changed_columns(smooth, p, row, lows, highs)], 0.0
     for column in columns:
         total_radius += column.radius

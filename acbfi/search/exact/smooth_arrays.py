@@ -7,6 +7,7 @@ __all__ = ['IDENTITY', 'RELU', 'TANH', 'LOGISTIC', 'RADIAL', 'SmoothArrays', 'sm
 
 # %% ../../../nbs/internals/08_search/06_exact/00_smooth_arrays.ipynb #cff23d95
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -65,6 +66,14 @@ def _input_record(each: Any, store: Any) -> tuple[int, ...]:
     return len(each.outputs), len(each.values), straight, *places
 
 
+def _work(part: Any, widths: list[int]) -> int:
+    "About how many leaves could be looked at in the time of one bound."
+    if hasattr(part, "centres"):
+        return widths[0] // 2
+    per_unit = 3 if part.activation in ("relu", "identity") else 10
+    return sum(width * (per_unit + following // 4) for width, following in pairwise(widths))
+
+
 def smooth_arrays(smooth: Sequence[Any], features: int) -> SmoothArrays:
     blocks, parts, inputs, size = [np.empty(0)], [], [], 0
     layers: list[tuple[int, ...]] = []
@@ -82,7 +91,7 @@ def smooth_arrays(smooth: Sequence[Any], features: int) -> SmoothArrays:
         )
         first = len(layers)
         layers += [(store(weights), store(biases), *weights.shape) for weights, biases in pairs]
-        work = sum(units * (inputs if k else 4) for k, (*_, inputs, units) in enumerate(layers[first:])) // 4
+        work = _work(part, [units for *_, units in layers[first:]])
         shape = (RADIAL, part.gamma, _norm(part)) if radial else (_ACTIVATIONS[part.activation], 0, 0)
         parts.append((shape[0], first, len(layers), store(part.inputs.fixed), work, *shape[1:]))
         inputs += [_input_record(each, store) for each in part.inputs.each]
