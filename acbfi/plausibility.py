@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from ._util.arrays import Floats
 from ._util.terms import reading
@@ -28,7 +29,7 @@ _ROUNDING = 1e-7  # Far above the error of a sum of depths, and far below the di
 
 def _columns(features: Features, sample: Floats) -> list[tuple[int, float]]:
     "The forest's columns: a feature, and the label that the column indicates, or NaN for the feature itself."
-    columns = []
+    columns: list[tuple[int, float]] = []
     for j, feature in enumerate(features.each):
         values, counts = np.unique(sample[~np.isnan(sample[:, j]), j], return_counts=True)
         commonest = values[np.argsort(-counts, kind="stable")[:_MOST_LABELS]]
@@ -63,7 +64,7 @@ def total_depth(features: Features, sample: Floats, random_state: int) -> Margin
     places, labels = map(np.array, zip(*_columns(features, sample), strict=True))
     cells = sample[:, places]
     cells = np.where(np.isnan(labels) | np.isnan(cells), cells, cells == labels)
-    medians = np.ma.median(np.ma.masked_invalid(cells), axis=0).filled(0)
+    medians = np.nan_to_num(pd.DataFrame(cells).median().to_numpy())
     forest = IsolationForest(random_state=random_state).fit(np.where(np.isnan(cells), medians, cells))
     trees = [
         (_nodes(tree.tree_, places, labels, medians), np.zeros(1, np.int64)) for tree in forest.estimators_
@@ -102,7 +103,7 @@ class Plausibility:
 
 
 def plausibility_of(share: Any, features: Features, sample: Floats, random_state: int) -> Plausibility:
-    if not isinstance(share, Real) or isinstance(share, bool) or not 0 <= share < 1:
+    if not isinstance(share, Real) or isinstance(share, bool) or not 0 <= float(share) < 1:
         raise ValueError(f"plausibility must be a share of the background, from 0 to below 1, not {share!r}.")
     depth = total_depth(features, sample, random_state)
     return Plausibility(float(share), depth, float(np.quantile(depth(sample), float(share))))

@@ -226,7 +226,8 @@ def _model_conditions(
             )
         except NotCovered as reason:
             copy, why = None, str(reason)
-        kind, name = ("challenger", f"challenger {number}") if number else ("model", "the model")
+        kind: Literal["model", "challenger"] = "challenger" if number else "model"
+        name = f"challenger {number}" if number else "the model"
         conditions.append(ModelCondition(kind, name, estimator, goal, watch(estimator), model, copy, why))
     return conditions, sample
 

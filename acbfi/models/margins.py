@@ -55,7 +55,8 @@ def leaf_range(nodes: Any, root: int, lows: Floats, highs: Floats, stack: Ints) 
 
 def joined_trees(forests: Sequence[tuple[Any, Ints]]) -> tuple[Any, Ints]:
     "Several arrays of nodes, each with its roots, as one."
-    blocks, roots, offset = [], [np.empty(0, np.int64)], 0
+    blocks, offset = [], 0
+    roots: list[Any] = [np.empty(0, np.int64)]
     for nodes, own in forests:
         blocks.append(nodes.copy() if offset else nodes)
         for side in ("left", "right", "gap") if offset else ():

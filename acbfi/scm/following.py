@@ -14,6 +14,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints
 from .._util.kernels import compiled_if, count_upto, inner_kernel
 from .._util.programs import Programs, compile_terms, run
+from .._util.terms import Term
 from ..models.margins import TREE_STACK, joined_trees, leaf_range
 from .forms import Custom, Design, Formula, Linear, Mechanism, Product, Race
 from .levels import hidden_number, race_winners
@@ -78,7 +79,7 @@ def _edges(
     design: Design, weights: Floats, numbers: list[float], logged: Any = ()
 ) -> list[tuple[float, ...]]:
     "One edge per parent. A category's effects are appended to `numbers`."
-    edges = []
+    edges: list[tuple[float, ...]] = []
     for parent, labels, centre, own in zip(
         design.parents, design.labels, design.centres, design.split(weights), strict=True
     ):
@@ -117,7 +118,8 @@ def _tree_columns(mechanism: Custom, numbers: list[float]) -> list[tuple[float, 
 
 
 def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> GraphArrays:
-    children, formulas = np.zeros(len(features.each), _CHILD), []
+    children = np.zeros(len(features.each), _CHILD)
+    formulas: list[Term] = []
     edges: list[tuple[float, ...]] = []
     numbers: list[float] = []
     forests: list[tuple[Any, Ints]] = []

@@ -47,7 +47,7 @@ def _deviations(D: Floats) -> Floats:
 
 def _slopes(D: Floats, y: Floats) -> Floats:
     "Least squares on centred columns, which are standardised so that a small one isn't taken for a constant."
-    return np.linalg.lstsq(D / _deviations(D), y - y.mean(), rcond=1e-10)[0] / _deviations(D)
+    return np.asarray(np.linalg.lstsq(D / _deviations(D), y - y.mean(), rcond=1e-10)[0] / _deviations(D))
 
 
 def _is_exact(guess: Floats, y: Floats) -> bool:

@@ -68,7 +68,10 @@ def _propagate_rows(
     for i in range(len(X)):
         x, y = X[i], Y[i]
         for j in order:
-            if arrays.children[j].form != ROOT or not np.isnan(A[i, j]):
+            child, changes = arrays.children[j], not np.isnan(A[i, j])
+            for e in range(child.first_edge, child.last_edge):
+                changes |= y[arrays.edges[e].parent] != x[arrays.edges[e].parent]
+            if changes or child.form == IN_PYTHON:
                 costs[i, j] = propagate_feature(graph, j, x, y, y, A[i, j], A[i, j], given[i])
 
 # %% ../../nbs/internals/05_scm/05_propagation.ipynb #c27bcd92

@@ -53,7 +53,7 @@ class Assessment:
 
     def why_not_allowed(self, i: int) -> str:
         problem, X, A, Y = self.problem, self.before[[i]], self.actions[[i]], self.after[[i]]
-        for j in np.flatnonzero(np.isinf(problem.propagator.apply(X, A, problem.schema)[1][0])):
+        for j in np.flatnonzero(np.isinf(problem.propagator.apply(X, A, problem.schema)[1][0])).tolist():
             feature = problem.features.each[j]
             if np.isnan(A[0, j]) or not feature.lever.direction:
                 return f"The mechanism of {problem.features.quoted_name(j)} has no value after these actions."
@@ -109,7 +109,7 @@ def _assess_with_people(
     results.score_before[:] = results.score_after[:] = assessed.score[:n]
     results.evaluations[:] = np.bincount(who, minlength=n)
     results.status[met], results.cost[met] = Status.already_met, 0
-    for i in np.flatnonzero(assessed.refused[:n]):
+    for i in np.flatnonzero(assessed.refused[:n]).tolist():
         results.status[i], results.note[i] = Status.invalid_row, assessed.why_refused(i)
     return results, assessed
 

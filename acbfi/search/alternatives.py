@@ -6,15 +6,19 @@
 __all__ = ['alternatives_for']
 
 # %% ../../nbs/internals/08_search/10_alternatives.ipynb #a5c97e57
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from .._util.arrays import Floats
 from ..domain.lever import Lever
 from ..problem import Problem
-from .results import ResultArrays, Status
-from .solving import solve
+from .exact.proof import Proof, exact_search
+from .results import ResultArrays, Status, blank_results, concatenated
+from .rounds import Proposal
+from .solving import accept_proof, solve
 
 # %% ../../nbs/internals/08_search/10_alternatives.ipynb #d1490027
 _TOKEN_SHARE = 0.25
@@ -37,10 +41,13 @@ def _repeated_work(
     return None
 
 
-def _next_plan(problem: Problem, x: Floats, earlier: list[ResultArrays]) -> ResultArrays:
+_Solver = Callable[[Problem, Floats], ResultArrays]
+
+
+def _next_plan(problem: Problem, x: Floats, earlier: list[ResultArrays], solver: _Solver) -> ResultArrays:
     problem = replace(problem, banned=np.vstack([plan.acted for plan in earlier]))
     while True:
-        plan = solve(problem, x[None], explain=False)
+        plan = solver(problem, x[None])
         if not plan.success[0] or (repeated := _repeated_work(problem, plan, earlier)) is None:
             return plan
         feature, half = problem.features.each[repeated[0]], repeated[1]
@@ -50,18 +57,61 @@ def _next_plan(problem: Problem, x: Floats, earlier: list[ResultArrays]) -> Resu
             problem = problem.limited([], {feature.name: Lever(max_change=half)})
 
 
+def _later_plans(
+    problem: Problem, x: Floats, first: ResultArrays, most: int, solver: _Solver
+) -> list[ResultArrays]:
+    plans = [first]
+    while len(plans) < most and plans[-1].acted.any():
+        if not (plan := _next_plan(problem, x, plans, solver)).success[0]:
+            break
+        plans.append(plan)
+    return plans[1:]
+
+# %% ../../nbs/internals/08_search/10_alternatives.ipynb #760540fe
+def _checked_together(
+    problem: Problem, x: Floats, first: ResultArrays, most: int
+) -> list[ResultArrays] | None:
+    "The later plans, for one call of the model; or `None` if that doesn't settle them."
+    searches: list[tuple[Proposal, Proof, ResultArrays]] = []
+
+    def by_the_copy(limited: Problem, X: Floats) -> ResultArrays:
+        (proposal, proof), guess = exact_search(limited, X), blank_results(X)
+        before = X[proposal.who]
+        after, _ = limited.apply(before, proposal.actions)
+        for k in np.flatnonzero(limited.guide(after, before).met)[:1] if len(after) else ():
+            guess.after[0], guess.acted[0], guess.status[0] = (
+                after[k],
+                ~np.isnan(proposal.actions[k]),
+                Status.found,
+            )
+        searches.append((proposal, proof, guess))
+        return guess
+
+    chosen = _later_plans(problem, x, first, most, by_the_copy)
+    if not searches:
+        return []
+    proposals, proofs, guesses = zip(*searches, strict=True)
+    who = np.repeat(np.arange(len(searches)), [len(proposal.who) for proposal in proposals])
+    proposal = Proposal(*map(np.concatenate, zip(*proposals, strict=True)))._replace(who=who)
+    proof, guessed = Proof(*map(np.concatenate, zip(*proofs, strict=True))), concatenated(guesses)
+    results, _ = accept_proof(problem, guessed.before, proposal, proof)
+    if results.undecided.any() or not np.array_equal(results.after, guessed.after, equal_nan=True):
+        return None
+    return [results.take([k]) for k, guess in enumerate(guesses) if any(guess is plan for plan in chosen)]
+
+
 def alternatives_for(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
     "Up to `most` plans for the person `x`, the cheapest first."
-    plans = [solve(problem, x[None])]
-    while len(plans) < most and plans[-1].acted.any():
-        plan = _next_plan(problem, x, plans)
-        if not plan.success[0]:
-            break
+    first = solve(problem, x[None])
+    provable = not problem.why_not_exact and problem.known(x[None])[0]
+    later = _checked_together(problem, x, first, most) if provable else None
+    if later is None:
+        later = _later_plans(problem, x, first, most, partial(solve, explain=False))
+    for plan in later:
         if plan.status[0] == Status.optimal:  # among the plans that are left, not among all
             plan.status[0], plan.note[0] = (
                 Status.found,
                 "It is the cheapest alternative to the plans before it.",
             )
-        plan.bound[0] = plans[0].bound[0]
-        plans.append(plan)
-    return plans
+        plan.bound[0] = first.bound[0]
+    return [first, *later]

@@ -11,6 +11,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from functools import partial
 from threading import Event
@@ -164,10 +165,20 @@ def _answers(job: _Job, cells: Iterator[bytes], workers: int, prefer: str | None
             f"prescribe_many can't use joblib's {type(backend).__name__}, which returns nothing until every chunk is "
             'done. Use backend="loky" for processes, or "threading" or "dask".'
         )
-    parallel = Parallel(workers, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=0)
     with _sent(job, backend) as fetch:
-        tasks = (delayed(_solve_chunk)(fetch, *task) for task in enumerate(cells))
-        with closing(parallel(tasks)) as answers:
+        if getattr(backend, "uses_threads", False):
+            # joblib looks for results every 10 ms, which is as long as a small batch takes.
+            pool = ThreadPoolExecutor(workers)
+            try:
+                futures = as_completed(pool.submit(_solve_chunk, fetch, *task) for task in enumerate(cells))
+                yield (future.result() for future in futures)
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+            return
+        parallel = Parallel(
+            workers, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=0
+        )
+        with closing(parallel(delayed(_solve_chunk)(fetch, *task) for task in enumerate(cells))) as answers:
             yield answers
 
 # %% ../../nbs/internals/08_search/09_batches.ipynb #6814306d

@@ -99,7 +99,8 @@ def _is_one_margin(term: Term) -> bool:
 
 def _conditions(problem: Problem) -> tuple[Any, list[tuple[Margin, int]], Programs, Flags]:
     "The conditions' records, their sums, their programs, and the features that each reads."
-    d, records, terms, reads = len(problem.features.each), [], [], []
+    d, records, reads = len(problem.features.each), [], []
+    terms: list[Term] = []
     sums: list[tuple[Margin, int]] = []
     for condition in problem.conditions:
         for requirement in condition.requirements:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Ints
-from ..._util.kernels import count_upto, inlined_kernel, inner_kernel
+from ..._util.kernels import FALSE, TRUE, count_upto, inlined_kernel, inner_kernel
 from .arrays import SearchArrays
 from acbfi.search.exact.bounds import (
     BoxWorkspace,
@@ -207,7 +207,7 @@ def _least_objective(
     arrays: SearchArrays, person: PersonArrays, boxes: BoxWorkspace, axes: Any, box: Ints, penalty: float
 ) -> float:
     "The least objective in `box`, after trimming it to the budget."
-    budget, whole_box = person.state[0].budget, np.bool_(False)
+    budget, whole_box = person.state[0].budget, FALSE
     least = propagate_box(arrays, person, boxes, axes, box, whole_box) + penalty
     if least < budget - arrays.slack and trim_box(arrays, boxes, axes, box, budget - least):
         least = propagate_box(arrays, person, boxes, axes, box, whole_box) + penalty
@@ -217,27 +217,22 @@ def _least_objective(
 @inlined_kernel
 def _try_corner(search: BoxSearch, space: Any, axes: Any, box: Ints, size: int) -> tuple[int, bool]:
     "Record the nearest corner if it may hold. A condition that it fails, or -1; and whether the whole box fails."
-    arrays, person, boxes, state, yes = (
-        search.arrays,
-        search.person,
-        search.boxes,
-        search.person.state[0],
-        np.bool_(True),
-    )
-    objective = propagate_box(arrays, person, boxes, axes, box, yes) + size * arrays.penalty
+    arrays, person, boxes = search.arrays, search.person, search.boxes
+    state, corner_only, whole_box = person.state[0], TRUE, FALSE
+    objective = propagate_box(arrays, person, boxes, axes, box, corner_only) + size * arrays.penalty
     if not objective < state.budget - arrays.slack:
         return -1, False
     state.points += 1
     failed, signature = rate_point(arrays, person)
     if failed >= 0:
         return failed, False
-    verdict = _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, yes)
+    verdict = _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, corner_only)
     if verdict == HOLDS:
         record_candidate(person, search.candidates, boxes.actions, objective, signature)
         return -1, False
     if verdict == UNDECIDED:
         state.dropped_tie_cost = state.budget = objective
-    return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, not yes) == FAILS
+    return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, whole_box) == FAILS
 
 
 @inlined_kernel
@@ -255,7 +250,7 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
         box, span = boxes.ranges[top], boxes.spans[top]
         state.work += _WORK_PER_BOX + 2 * len(axes)
         least = _least_objective(arrays, person, boxes, axes, box, penalty)
-        if not least < state.budget - arrays.slack or not may_hold(arrays, person, np.bool_(True)):
+        if not least < state.budget - arrays.slack or not may_hold(arrays, person, TRUE):
             continue
         if top + 1 == len(boxes.spans) or span.write_at + span.stop - span.start >= len(boxes.lists):
             state.needs_more_memory = True
@@ -268,7 +263,7 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
         stop = bound_sums(arrays, person, reach, boxes, axes, top, state.budget - least)
         for g, bound in enumerate(boxes.sums):
             set_sum(arrays, person, g, -np.inf, bound.most)
-        if stop < 0 or not may_hold(arrays, person, np.bool_(False)):
+        if stop < 0 or not may_hold(arrays, person, FALSE):
             continue
         (neediest, near_may_hold), failed = _neediest_sum(arrays, person, boxes), -1
         if near_may_hold:

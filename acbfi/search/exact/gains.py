@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints
-from ..._util.kernels import inner_kernel
+from ..._util.kernels import FALSE, inner_kernel
 from .arrays import SearchArrays
 from .bounds import BoxWorkspace
 from .boxes import may_hold
@@ -123,8 +123,8 @@ def tree_gains(reach: ReachableLeaves, stack: SetStack, lists: Ints, size: int, 
                         (leaves[leaf].value - base) / entry.missing,
                     )
     frame.stop = out
-    for g in range(len(reached)):
-        reached[g] += settled[g]
+    for number, constant in enumerate(settled):
+        reached[number] += constant
 
 # %% ../../../nbs/internals/08_search/06_exact/09_gains.ipynb #751d0a2e
 _PRICINGS = 8
@@ -238,4 +238,4 @@ def is_promising(
                 largest = max(largest, gains[g, move])
             most += (left - 1) * largest
         set_sum(arrays, person, g, -np.inf, most)
-    return may_hold(arrays, person, np.bool_(False))
+    return may_hold(arrays, person, FALSE)

@@ -248,7 +248,7 @@ def holds_throughout(arrays: SearchArrays, person: PersonArrays, space: HoldingW
         verdict, inside = _try_middle(arrays, person, space, cell)
         if verdict != HOLDS:
             return verdict
-        m, cut = _choose_cut(arrays, space, cell, np.int64(-1) if doubtful else split)
+        m, cut = _choose_cut(arrays, space, cell, -1 if doubtful else split)
         if m < 0 or at_worst_tied and split < 0 and inside and not doubtful:
             continue
         if pending + 1 == len(cells):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats
-from ..._util.kernels import count_upto, inner_kernel
+from ..._util.kernels import FALSE, TRUE, count_upto, inner_kernel
 from ...scm.following import follow
 from ...scm.propagation import charge
 from .arrays import SearchArrays
@@ -117,8 +117,8 @@ def _narrow_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: F
         person.lows[j], person.highs[j] = low, high
         down.far, up.far = min(now - low, _FURTHEST), min(high - now, _FURTHEST)
         if arrays.linear[m]:
-            down.passes = _share_that_passes(arrays, moves, j, now, np.bool_(False))
-            up.passes = _share_that_passes(arrays, moves, j, now, np.bool_(True))
+            down.passes = _share_that_passes(arrays, moves, j, now, FALSE)
+            up.passes = _share_that_passes(arrays, moves, j, now, TRUE)
 
 
 @inner_kernel

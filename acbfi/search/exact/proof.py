@@ -45,7 +45,8 @@ _HIGHEST_CEILING = 64  # Times the first; then it is lifted
 def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float) -> bool:
     "Consider every plan under `ceiling` that might be the best. Whether that was finished."
     person, cleared, slack = search.person, stack.cleared, search.arrays.slack
-    state, size = person.state[0], np.int64(1)
+    state = person.state[0]
+    size: Any = np.int64(1)
     state.needs_more_memory = False
     state.budget = min(ceiling, search.candidates.objective[0], state.dropped_tie_cost)
     while size <= len(cleared):

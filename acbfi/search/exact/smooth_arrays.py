@@ -61,7 +61,7 @@ class SmoothArrays(NamedTuple):
 
 def _input_record(each: Any, store: Any) -> tuple[int, ...]:
     straight = each.slope is not None
-    line = np.append(each.slope, each.intercept) if straight else []
+    line: Any = np.append(each.slope, each.intercept) if straight else []
     places = map(store, (each.outputs, each.gap, each.values, each.table, line))
     return len(each.outputs), len(each.values), straight, *places
 
