@@ -18,7 +18,7 @@ from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from .._util.text import joined
 from ..conditions import StatedCondition
-from .effects import Effects, _scores_after
+from .effects import Effects, scores_after
 from ..problem import Problem
 from ..table.features import Feature, Features
 
@@ -46,7 +46,7 @@ def helpful_ways(problem: Problem, X: Floats, effects: Effects) -> tuple[Floats,
     if not probes:
         return ways, 0
     members = np.repeat(list(probes), list(map(len, probes.values())))
-    scores = _scores_after(problem, X, members[:, None], np.concatenate(list(probes.values()))[:, None])
+    scores = scores_after(problem, X, members[:, None], np.concatenate(list(probes.values()))[:, None])
     gains = (scores - effects.own[:, None]) * problem.goal.sign(effects.own)[:, None]
     for j, values in probes.items():
         ways[:, j] = _helpful_way(gains[:, members == j], values, X[:, j])
@@ -129,7 +129,7 @@ class Reasons:
         if np.isnan(now) or now in feature.codes:
             direction, actionable = "missing", False
         else:
-            direction = _direction(0 if feature.kind == "binary" else way, met)
+            direction = _direction(way if _reads_as_an_amount(features, j, now) else 0, met)
             actionable = (
                 _may_move(features, j, now, way) if feature.role == "lever" else j in self.below_a_lever
             )
@@ -175,6 +175,14 @@ def _direction(way: float, met: bool) -> str:
     if met:
         return "high" if way > 0 else "low" if way < 0 else "favourable"
     return "too low" if way > 0 else "too high" if way < 0 else "unfavourable"
+
+
+def _reads_as_an_amount(features: Features, j: int, now: float) -> bool:
+    "Whether high and low mean anything to the person. They don't for a number that is shown as a name."
+    feature = features.each[j]
+    if feature.kind in ("number", "integer"):
+        return feature.column.value(now) not in (features.words.label(feature.name).categories or ())
+    return feature.kind != "binary"
 
 
 def _may_move(features: Features, j: int, now: float, way: float) -> bool:

@@ -25,6 +25,7 @@ from ..search.beam import Beam
 from ..search.results import Status
 from ..search.rounds import Proposal, Search
 from ..search.solving import search_of
+from ..table.schema import as_frame
 
 # %% ../../nbs/reference/04_evaluation.ipynb #2b713cb0
 @dataclass
@@ -47,6 +48,7 @@ def _run(
     explainer: Explainer, rows: Any, search: Search | None, trial: int = 0
 ) -> tuple[Plans, float, float | None]:
     "The plans, the seconds that they took, and those of the diagnosis if it can be clocked."
+    rows = rows if isinstance(rows, list | np.ndarray) else as_frame(rows, "rows")
     # One row goes first, so that imports and compiling aren't timed.
     explainer.prescribe_many(rows[trial : trial + 1], search or "auto", n_jobs=1, progress=False)
     timed = _Timed(search, search.name, search.graph) if isinstance(search, Beam | ShapTargeted) else None

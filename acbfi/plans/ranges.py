@@ -41,7 +41,7 @@ def _grow(checker: BoxChecker, problem: Problem, x: Floats, actions: Floats, ran
     for j in ranked:
         for end, values in enumerate(_outward(problem, x, actions, j)):
             # The tolerance is known to hold, but its end needn't be a round value, so only its steps are shown.
-            count = np.count_nonzero((values >= tolerated[0, j]) & (values <= tolerated[1, j]))
+            count = int(np.count_nonzero((values >= tolerated[0, j]) & (values <= tolerated[1, j])))
             box[end, j], open_sides[j, end] = values[count - 1] if count else actions[j], values[count:]
     for distance in _ROUNDS if len(ranked) > 1 else _ROUNDS[-1:]:
         for (j, end), values in open_sides.items():

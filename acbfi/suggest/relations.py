@@ -8,6 +8,7 @@ __all__ = ['Formula', 'find_formulas', 'Ordering', 'find_orderings', 'find_neste
 # %% ../../nbs/internals/13_suggest/02_relations.ipynb #65811f58
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,7 +17,15 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats
 from .._util.text import in_full
-from .candidates import FEWEST_ROWS, Candidate, Rounded, long_sums, rounded, triples
+from acbfi.suggest.candidates import (
+    FEWEST_ROWS,
+    MOST_DECIMALS,
+    Candidate,
+    Rounded,
+    long_sums,
+    rounded,
+    triples,
+)
 
 # %% ../../nbs/internals/13_suggest/02_relations.ipynb #93c2e225
 _EXCEPTIONS = 0.01
@@ -36,28 +45,43 @@ class Formula:
     divisor: float = 1.0
     rows: int = 0  # That it was tried on
     exceptions: int = 0
+    decimals: int | None = None  # That the result is rounded to
+
+    def _sides(self) -> tuple[list[int], list[int]]:
+        "The inputs that are added or multiplied, and those that are subtracted or divided by."
+        up, down = ([j for j in sorted(self.signs) if self.signs[j] == sign] for sign in (1, -1))
+        return up, down
 
     def text(self, names: Sequence[str]) -> str:
         "The right-hand side, as an expression."
-        up, down = ([names[j] for j in sorted(self.signs) if self.signs[j] == sign] for sign in (1, -1))
+        up, down = ([names[j] for j in side] for side in self._sides())
+        if self.product:
+            up = up if self.factor == 1 and up else [in_full(self.factor), *up]
+            down = down if self.divisor == 1 else [*down, in_full(self.divisor)]
+            text = " / ".join([" * ".join(up), *down])
+        else:
+            text = " - ".join([" + ".join(up), *down]).strip()
+        return text if self.decimals is None else f"round({text}, {self.decimals})"
+
+    def unrounded(self, X: Floats) -> Floats:
+        "Its value in each row, worked out in the order of `text`, since the last bit can decide a rounding."
+        up, down = ([X[:, j] for j in side] for side in self._sides())
         if not self.product:
-            return " - ".join([" + ".join(up), *down]).strip()
-        up = up if self.factor == 1 and up else [in_full(self.factor), *up]
-        down = down if self.divisor == 1 else [*down, in_full(self.divisor)]
-        return " / ".join([" * ".join(up), *down])
+            return reduce(np.subtract, down, reduce(np.add, up, np.zeros(len(X))))
+        with np.errstate(all="ignore"):  # a zero denominator gives no value
+            above = reduce(np.multiply, up, np.full(len(X), self.factor))
+            value = reduce(np.divide, down, above) / self.divisor
+        return np.where(np.isfinite(value), value, np.nan)
 
     def compute(self, X: Floats, slack: Floats) -> tuple[Floats, Floats]:
         "Its value in each row, and how far the inputs' `slack` could move that."
         inputs, signs = X[:, list(self.signs)], np.array(list(self.signs.values()))
-        slack = slack[:, list(self.signs)]
+        value, slack = self.unrounded(X), slack[:, list(self.signs)]
         if not self.product:
-            return inputs @ signs, slack.sum(axis=1)
-        with np.errstate(all="ignore"):  # a zero denominator gives no value
-            value = (inputs**signs).prod(axis=1) * self.factor / self.divisor
-            widest = ((np.abs(inputs) + signs * slack) ** signs).prod(axis=1) * abs(
-                self.factor / self.divisor
-            )
-            return np.where(np.isfinite(value), value, np.nan), np.abs(widest - np.abs(value))
+            return value, slack.sum(axis=1)
+        with np.errstate(all="ignore"):
+            widest = ((np.abs(inputs) + signs * slack) ** signs).prod(axis=1)
+            return value, np.abs(widest * abs(self.factor / self.divisor) - np.abs(value))
 
     def misses(self, data: Rounded, exact_inputs: bool = False) -> int:
         "In how many rows it is wrong by more than rounding."
@@ -87,6 +111,23 @@ def _shuffled_misses(formula: Formula, data: Rounded, j: int) -> int:
     X, slack = data.X.copy(), data.slack.copy()
     X[:, j], slack[:, j] = np.roll(X[:, j], 1), np.roll(slack[:, j], 1)
     return formula.misses(data._replace(X=X, slack=slack))
+
+# %% ../../nbs/internals/13_suggest/02_relations.ipynb #36bbf78d
+def _with_rounding(formula: Formula, X: Floats) -> Formula:
+    "The `formula`, rounded to the decimals that reproduce its column, if any do."
+    value, stored = formula.unrounded(X), X[:, formula.target]
+    known = ~np.isnan(value + stored)
+    value, stored = value[known], stored[known]
+    dtype = np.float32 if np.array_equal(stored.astype(np.float32), stored) else np.float64
+
+    def mismatches(decimals: int | None) -> int:
+        computed = value if decimals is None else value.round(decimals)
+        return int((computed.astype(dtype) != stored).sum())
+
+    decimals = min([None, *range(MOST_DECIMALS + 1)], key=mismatches)
+    if decimals is None or mismatches(decimals) > _EXCEPTIONS * len(stored):
+        return formula
+    return replace(formula, decimals=decimals, exceptions=mismatches(decimals))
 
 # %% ../../nbs/internals/13_suggest/02_relations.ipynb #937fc11a
 def _relatedness(inputs: Floats) -> float:
@@ -141,7 +182,7 @@ def find_formulas(X: Floats) -> list[Formula]:
         if formula.target not in kept and not nx.descendants(graph, formula.target) & formula.signs.keys():
             kept[formula.target] = formula
             graph.add_edges_from((j, formula.target) for j in formula.signs)
-    return [kept[target] for target in sorted(kept)]
+    return [_with_rounding(kept[target], X) for target in sorted(kept)]
 
 # %% ../../nbs/internals/13_suggest/02_relations.ipynb #f7062e1b
 _SHUFFLED_BREAKS = 0.05

@@ -27,7 +27,7 @@ from ..models.categorical import encoded_as_categories
 from ..models.model import goal_of, labels_of
 from ..models.trial import trial_rows
 from ..problem import build_problem
-from .draft import EVIDENCE, Draft
+from .draft import EVIDENCE, Draft, as_text
 from .relations import find_formulas, find_nested, find_orderings
 from .trends import find_trends
 from ..table.background import read_background
@@ -91,7 +91,7 @@ def _relations(features: Features, X: Floats, sample: Floats) -> Iterator[Findin
     formulas = [formula for formula in find_formulas(sample) if _expressible(formula.text(quoted))]
     for formula in formulas:
         extent = f"all but {formula.exceptions:,}" if formula.exceptions else "every row tried"
-        evidence = f"It holds to rounding in {extent}."
+        evidence = f"It holds {'to rounding' if formula.decimals is None else 'exactly'} in {extent}."
         yield Finding("formula", names[formula.target], formula.text(quoted), formula.rows, evidence)
     for lower, upper, rows, breaks in find_orderings(X, sample, formulas):
         evidence = f"No row breaks it, and {breaks:.0%} would if the two were unrelated."
@@ -170,7 +170,5 @@ def suggest_domain(X: Any, model: Any = None, desired: Any = None) -> Draft:
             labels = labels_of(model, features.schema.frame(trial_rows(sample)))
             desired = labels[-1] if labels else (0, None)
         findings += _trends(model, frame, Domain(**_settings(findings)), desired, stated)
-    shown = [
-        f._replace(value=", ".join(map(str, f.value))) if isinstance(f.value, tuple) else f for f in findings
-    ]
+    shown = [f._replace(value=as_text(f.value)) if isinstance(f.value, tuple) else f for f in findings]
     return Draft(**_settings(findings), evidence=pd.DataFrame(shown, columns=EVIDENCE))
