@@ -94,7 +94,7 @@ def test_a_function_may_give_a_matrix_of_probabilities():
 
     row = X[p[:, 0] > 0.9].iloc[0]
     plan = Explainer(named, X, Domain(immutable=["c"]), desired={"mid", "high"}, threshold=0.8).prescribe(row)
-    assert named(plan.counterfactual).low.item() <= 0.2 and "P(high or mid)" in str(plan)
+    assert named(plan.counterfactual).low.item() <= 0.2 and "chance of 'high' or 'mid'" in str(plan)
     assert labels_of(named, X) == ["low", "mid", "high"] and labels_of(lambda rows: rows.a, X) == []
 
 
@@ -174,7 +174,7 @@ def test_a_margin_is_not_called_a_probability():
         assert (
             model.predict(plan.counterfactual)[0] == 1 and 0 < plan.score_before < 0.5 < plan.score_after < 1
         )
-        assert "P(" not in str(plan) and "score for 1" in str(plan)
+        assert "chance" not in str(plan) and "score for outcome 1" in str(plan)
         with pytest.raises(ValueError, match="A threshold needs"):
             judged(model, 1, 0.7)
 

@@ -28,7 +28,11 @@ def case(request):
     data = datasets.load("diabetes")
     X, y = data.X[:200], data.y[:200]
     exact = request.param == "exact"
-    model = GradientBoostingClassifier(n_estimators=20) if exact else make_pipeline(StandardScaler(), SVC())
+    model = (
+        GradientBoostingClassifier(n_estimators=20)
+        if exact
+        else make_pipeline(StandardScaler(), SVC(kernel="poly"))
+    )
     explainer = Explainer(model.fit(X, y), X, data.domain, desired=0)
     rows = X[:20].astype({"bmi": object}).set_axis([7] * 20)
     rows.iloc[3, rows.columns.get_loc("bmi")] = "unknown"
@@ -120,7 +124,7 @@ def test_the_callers_configuration_wins(config):
     seen.clear()
     with parallel_config(n_jobs=2, **config):
         explainer.prescribe_many(LINE[:8], chunk_size=2)
-    assert seen and threading.get_ident() not in seen
+    assert seen - {threading.get_ident()}  # the caller's thread asks too, for the records' fingerprint
 
 
 def test_a_cluster_gives_the_same_plans(case, client):

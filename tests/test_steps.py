@@ -237,7 +237,7 @@ def test_stored_zeros_are_not_missing_to_xgboost():
 def test_a_follower_is_refused_where_the_steps_have_no_answer():
     def reach(name, final, unbounded, **levers):
         explainer = explained(IN_PART[name], FINALS[final], **levers)
-        copy_in(explainer).coverage.check_reach(explainer._problem.features, {0: CONTINUOUS}, unbounded)
+        copy_in(explainer).check_reach(explainer._problem.features, {0: CONTINUOUS}, unbounded)
 
     reach("logs", "tree", [])
     reach("logs", "tree", [0], pay=Lever(low=0.5))

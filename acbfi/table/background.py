@@ -6,7 +6,7 @@
 __all__ = ['SAMPLE', 'read_background']
 
 # %% ../../nbs/internals/03_table/09_background.ipynb #bb739dfd
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ import pandas as pd
 
 from .._util.arrays import Floats, Ints
 from .._util.names import Name
+from .._util.programs import compile_terms, values
 from ..domain.domain import Domain
 from .binding import bind
 from .columns import Dummies
@@ -36,6 +37,19 @@ def _content_order(frame: pd.DataFrame) -> Ints:
     return np.argsort(hashes)
 
 
+def _computed_codes(features: Features, X: Floats, domain: Domain) -> Iterator[tuple[int, float]]:
+    "What was taken for a special code in a derived column, though its formula gives it."
+    for name, formula in domain.formulas.items():
+        j = features.schema.position(name)
+        feature = features.each[j]
+        for code in feature.codes if feature.lever.codes is None else ():
+            known = features.without_codes(X)
+            term = bind(formula, features, known, condition=False)
+            computed = values(compile_terms([term]), known[X[:, j] == code])[:, 0]
+            if np.mean(np.abs(computed - code) < np.nanmin(np.abs(known[:, j] - code)) / 2) > 0.5:
+                yield j, code
+
+
 def read_background(
     frame: Any,
     domain: Domain,
@@ -54,4 +68,9 @@ def read_background(
     features = features_of(schema, X, domain, categorical)
     for formula in domain.formulas.values():  # so that a misspelt column is pointed at, before it is an edge
         bind(formula, features, X[:1], condition=False)
+    genuine: dict[int, list[float]] = {}
+    while found := list(_computed_codes(features, X, domain)):  # again, for formulas that read those columns
+        for j, code in found:
+            genuine.setdefault(j, []).append(code)
+        features = features_of(schema, X, domain, categorical, genuine)
     return features, X, X[kept]

@@ -556,13 +556,20 @@ def _is_nominal(values: Floats, lever: Lever, domain: Domain, name: Name) -> boo
 
 
 def _feature_of(
-    column: Column, cells: Floats, role: str, lever: Lever, pins: Pins, domain: Domain, encoded: bool
+    column: Column,
+    cells: Floats,
+    role: str,
+    lever: Lever,
+    pins: Pins,
+    domain: Domain,
+    encoded: bool,
+    genuine: Collection[float],
 ) -> Feature:
     values = np.sort(cells[~np.isnan(cells)])
     if lever.codes is not None:
         codes = [_code(column, code) for code in lever.codes]
     elif isinstance(column, Numbers):
-        codes = [code for code in special_codes(values) if code not in (lever.values or ())]
+        codes = [code for code in special_codes(values) if code not in (*(lever.values or ()), *genuine)]
     else:
         codes = []
     values = values[~np.isin(values, codes)] if codes else values
@@ -576,10 +583,14 @@ def features_of(
     X: Floats,
     domain: Domain,
     categorical: Collection[Name] = (),  # The columns that the model treats as categories
+    genuine: Mapping[int, Collection[float]]
+    | None = None,  # By feature: values that only look like special codes
 ) -> Features:
     "Join `domain` to the background matrix `X`."
     each = [
-        _feature_of(column, X[:, j], role, lever, pins, domain, column.name in categorical)
+        _feature_of(
+            column, X[:, j], role, lever, pins, domain, column.name in categorical, (genuine or {}).get(j, ())
+        )
         for j, (column, (role, lever, pins)) in enumerate(
             zip(schema.columns, roles_of(schema, domain), strict=True)
         )
