@@ -236,3 +236,38 @@ def test_every_plot_uses_the_labels():
         assert "debt-to-income ratio" in text or "loan amount" in text
         assert "dti" not in text and "loan_amount" not in text
     assert "RENT" not in drawn(plots.audit(plans.audit("home_ownership")))
+
+
+def schedule_of(start, periods=12, drift=0.0):
+    "Three of the awkward names are slow levers, and the fourth drifts."
+    X = pd.DataFrame(np.random.default_rng(0).integers(0, 30, (200, 4)), columns=ODD)
+    levers = dict.fromkeys(ODD[1:], Lever("up", per_period=1))
+    domain = Domain(immutable=ODD[:1], levers=levers, drift={ODD[0]: drift})
+    explainer = Explainer(lambda rows: rows.sum(axis=1), X, domain, desired=(40, None))
+    return explainer.schedule(dict.fromkeys(ODD, start), periods)
+
+
+def test_schedule_draws_the_real_scores_and_each_path():
+    schedule, ax = schedule_of(6), plt.subplots(figsize=(8, 6), layout="constrained")[1]
+    assert plots.schedule(schedule, ax=ax) is ax and len(plt.get_fignums()) == 1
+    top, *paths = ax.child_axes
+    assert top.lines[0].get_ydata().tolist() == schedule.steps.score.tolist()
+    assert [path.lines[0].get_ydata().tolist() for path in paths] == schedule.steps[ODD[1:]].T.values.tolist()
+    text = drawn(ax)
+    assert "in 6 periods" in text and "cut-off 40" in text and all(name in text for name in ODD[1:])
+    with pytest.raises(TypeError, match="one Schedule"):
+        plots.schedule(schedule.plan)
+
+
+@pytest.mark.parametrize(
+    "settings, title, panels",
+    [
+        ((6, 12, 16), "Waiting meets the goal in 1 period", 2),
+        ((1, 3, 1), "No plan exists within 3 periods", 2),
+        ((1, 0), "No plan exists within 0 periods", 1),
+        ((20,), "The goal is met already", 1),
+    ],
+)
+def test_schedules_with_no_action(settings, title, panels):
+    ax = plots.schedule(schedule_of(*settings))
+    assert title in drawn(ax) and len(ax.child_axes) == panels

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from acbfi import Domain, Explainer, Lever
+from acbfi import Domain, Explainer, Label, Lever
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 12)))
 PERIODS = 5
@@ -214,3 +215,128 @@ def test_a_batch_keeps_its_index_and_its_bad_rows():
             explainer.schedule(rows.iloc[0], periods)
     with pytest.raises(ValueError, match="mutable"):
         Explainer(explainer.model, GRID, desired=True).schedule(rows.iloc[0])
+
+
+def keeps_its_pace(schedule, rates):
+    moves = schedule.steps[list(rates)].diff().abs().max().fillna(0)
+    return (moves <= pd.Series(rates) * (1 + 1e-6)).all()
+
+
+@pytest.mark.parametrize("option", ["tolerance", "policy", "challengers", "plausibility"])
+def test_each_horizon_is_what_prescribe_gives_under_the_whole_goal(option):
+    rng = np.random.default_rng(1)
+    X = pd.DataFrame(rng.integers(0, 30, (400, 3)), columns=["age", "a", "b"]).assign(
+        kind=pd.Categorical(rng.choice(list("pqr"), 400))
+    )
+    y = X.a + X.b + 6 * np.sin(X.age + X.a) + 5 * (X.kind == "q") + rng.normal(size=400) > 36
+    model, other = (
+        XGBClassifier(n_estimators=15, max_depth=depth, enable_categorical=True).fit(X, y) for depth in (3, 2)
+    )
+    setting = {"tolerance": 0.4, "policy": {"b": "b >= age"}, "challengers": [other], "plausibility": 0.3}
+    levers = {"a": Lever("up", per_period=2), "b": Lever(per_period=1)}
+    domain = Domain(immutable=["age"], levers=levers, drift={"age": 0.5})
+    explainer = Explainer(model, X, domain, desired=True, **{option: setting[option]})
+    rows = X[(model.predict(X) == 0) & (X.age < 20)].head(3)
+    schedules = explainer.schedule_many(rows, 8)
+    assert any(schedule.periods for schedule in schedules)
+    for i, schedule in enumerate(schedules):
+        plans = [
+            explainer.prescribe(
+                rows.iloc[[i]].assign(age=rows.age.iloc[i] + period // 2),
+                levers={"a": Lever(max_change=2 * period), "b": Lever(max_change=period)},
+            )
+            for period in range(9)
+        ]
+        assert schedule.horizons.status.tolist() == [plan.status for plan in plans]
+        assert np.allclose(schedule.horizons.cost, [plan.cost for plan in plans], equal_nan=True)
+        assert schedule.periods == next((t for t, plan in enumerate(plans) if plan.success), None)
+        assert keeps_its_pace(schedule, {"a": 2, "b": 1}) and schedule.steps.kind[:-1].nunique() <= 1
+        assert schedule.message
+
+
+def test_sentences_start_from_today_and_use_the_labels():
+    X = GRID.assign(backing=pd.Categorical(np.resize(["no", "yes", "no"], len(GRID))))
+    labels = {
+        "savings": Label("your savings", unit="$"),
+        "age": Label("<your> age"),
+        Label.SCORE: Label("rating"),
+    }
+    levers = {"savings": Lever("up", per_period=100)}
+    domain = Domain(immutable=["age"], levers=levers, drift={"age": 1 / 2}, labels=labels)
+
+    def rating(rows):
+        return rows.savings + rows.age + 1000 * (rows.backing == "yes")
+
+    schedule = Explainer(rating, X, domain, desired=(1440, None)).schedule(X.iloc[0])
+    assert schedule.plan.row["age"] == 40 and "Rating goes from 38 to 1440" in schedule.message
+    assert "Raise your savings from $0 to $400, by $100 each period." in schedule.message
+    assert "Change backing from no to yes in period 4." in schedule.message
+    assert "Time alone is expected to move <your> age from 38 to 40." in schedule.message
+    assert "$0 to $400 or more, by $100" in schedule.instructions[0]
+    assert "<your>" not in schedule._repr_html_() and "your savings</th>" in schedule._repr_html_()
+
+
+def test_no_schedule_says_whether_time_is_what_is_short():
+    row = {"age": 38, "savings": 0}
+    assert "a longer schedule may help" in explainer_for(GRID.savings >= 1000).schedule(row, 3).message
+    never = explainer_for((GRID.savings >= 1000) & (GRID.age > 44)).schedule(row, 3)
+    assert "Even at any pace, there is no plan" in never.message and never.steps.savings.eq(0).all()
+    barred = explainer_for(GRID.savings >= 300, rules=["savings < 50 or savings > 250"]).schedule(row, 5)
+    assert barred.status == "infeasible" and "break a rule on the way" in barred.message
+
+
+def test_a_pace_that_adds_up_to_just_the_least_change():
+    X = pd.DataFrame({"a": np.arange(60) / 10})
+    domain = Domain(immutable=[], levers={"a": Lever(step=0.1, per_period=0.7, min_change=2.1)})
+    schedule = Explainer(lambda rows: rows.a, X, domain, desired=(1, None)).schedule({"a": 0.0})
+    assert (schedule.status, schedule.periods) == ("optimal", 3)
+
+
+def test_a_path_may_pass_listed_values_that_lie_within_one_period():
+    X = pd.DataFrame({"a": [0, 9.5, 10] * 3, "b": np.repeat([0, 1, 2], 3)})
+    levers = {"a": Lever(per_period=1), "b": Lever(per_period=1)}
+    domain = Domain(immutable=[], levers=levers, rules=["b != 1 or a > 0 or age < 3"], drift={"age": 1})
+    X, goal = X.assign(age=0), (12, None)
+    explainer = Explainer(lambda rows: rows.a + rows.b, X, domain, desired=goal, max_levers=2)
+    schedule = explainer.schedule(X.iloc[0], 10)
+    assert (schedule.status, schedule.periods) == ("optimal", 10) and schedule.steps.b[3] != 1
+
+
+def test_a_listed_lever_that_drifts_is_set_only_to_its_values():
+    X = pd.DataFrame({"a": np.arange(13.0)})
+    domain = Domain(immutable=[], levers={"a": Lever(values=[4, 8, 12], per_period=2)}, drift={"a": 0.25})
+    schedule = Explainer(lambda rows: rows.a, X, domain, desired=(12, None)).schedule({"a": 0.0})
+    assert schedule.steps.a.tolist() == [0, 0.25, 4, 4, 8, 8, 12]
+
+
+def test_a_lever_that_the_graph_overtakes_just_follows():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.integers(0, 40, 200).astype(float)})
+    X["b"] = 10 * X.a**0.5
+    levers = {"a": Lever("up", step=1, per_period=4), "b": Lever("up", step=1, per_period=12)}
+    domain = Domain([("a", "b")], [], levers=levers, mechanisms={"b": lambda rows: 10 * rows.a**0.5})
+    explainer = Explainer(lambda rows: np.minimum(rows.a - 16, rows.b - 44), X, domain, desired=(0, None))
+    schedule = explainer.schedule({"a": 0.0, "b": 0.0})
+    assert (schedule.status, schedule.periods) == ("optimal", 4)
+    assert np.allclose(schedule.steps.b, [0, 20, 800**0.5, 1200**0.5, 44])
+
+
+def test_nothing_is_claimed_once_drift_leaves_a_formula_with_no_value():
+    X = GRID.assign(rate=GRID.savings / (50 - GRID.age))
+    domain = Domain(
+        mutable=["savings"],
+        levers={"savings": Lever(per_period=100)},
+        formulas={"rate": "savings / (50 - age)"},
+        drift={"age": 1},
+    )
+    explainer = Explainer(lambda rows: rows.age, X, domain, desired=(50, None))
+    schedule = explainer.schedule({"age": 45, "savings": 500, "rate": 100.0}, 8)
+    assert schedule.status == "not_found" and "no value" in schedule.message
+
+
+def test_horizons_are_for_the_model_as_it_is_now_and_a_schedule_pickles():
+    explainer = explainer_for(GRID.savings >= 1000)
+    schedule = explainer.schedule({"age": 40, "savings": 0}, 12)
+    assert pickle.loads(pickle.dumps(schedule)).message == schedule.message
+    explainer.model.fit(GRID, (GRID.savings >= 1000) | GRID.savings.eq(300))
+    assert schedule.horizons.dropna().index[0] == 3

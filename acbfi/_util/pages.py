@@ -39,6 +39,7 @@ PLOT_DESCRIPTIONS = {
     "interaction_graph": "Features on a ring, joined by their strongest synergies and suppressions.",
     "interaction_heatmap": "A heat map of the synergy or suppression in each pair of features.",
     "population": "Bars of the commonest bottlenecks, each with its strongest interaction.",
+    "schedule": "The score in each period against the cut-off, with each lever's path beneath.",
     "waterfall": "A waterfall from the score before the plan to the score after it, with a step per change.",
 }
 

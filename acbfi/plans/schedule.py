@@ -7,7 +7,7 @@ __all__ = ['MOST_PERIODS', 'Schedule', 'check_periods', 'schedule_of', 'Schedule
 
 # %% ../../nbs/internals/09_plans/12_schedule.ipynb #009fd1e1
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,13 @@ import pandas as pd
 from .._util.arrays import Floats
 from .._util.checks import is_whole
 from .._util.names import Name
-from .._util.text import counted, html, joined
+from .._util.text import counted, html, joined, sentence
 from .collection import Plans
 from .plan import Plan
+from .schedule_wording import ScheduleWording
 from ..problem import Problem
-from ..search.results import LabelledResults, ResultArrays, Settings, Status, blank_results, concatenated
-from ..search.scheduling import PeriodPlan, period_plans
+from ..search.results import LabelledResults, ResultArrays, Settings, Status, blank_results
+from ..search.scheduling import period_plans
 from ..search.timeline import Timeline, timeline_of
 from ..table.schema import Rows
 
@@ -31,7 +32,8 @@ class Schedule:
     "The earliest period at which one person can meet the goal, and how."
 
     _timeline: Timeline
-    _periods: list[PeriodPlan]  # Up to the earliest with a plan, or all of them
+    _results: ResultArrays  # By period, up to the earliest with a plan
+    _path: Floats | None  # The actions in force at each of those
     _index: pd.Index
     _settings: Settings
 
@@ -41,17 +43,17 @@ class Schedule:
     @property
     def success(self) -> bool:
         "Whether the goal can be met within the periods."
-        return self._periods[-1].path is not None
+        return self._path is not None
 
     @property
     def periods(self) -> int | None:
         "How many periods from now the goal is met; `None` if it isn't."
-        return len(self._periods) - 1 if self.success else None
+        return len(self._results.status) - 1 if self.success else None
 
     @property
     def status(self) -> str:
         '"optimal", "found", "already_met", "infeasible", "not_found" or "invalid_row".'
-        *earlier, last = (Status(each.results.status[0]) for each in self._periods)
+        *earlier, last = map(Status, self._results.status.tolist())
         ruled_out = all(status == Status.infeasible for status in earlier)
         if not earlier:
             return last.name
@@ -62,63 +64,60 @@ class Schedule:
     @cached_property
     def plan(self) -> Plan:
         "The plan for that period, or the lack of one for the last. It starts from the row as it will have drifted."
-        problem = None if self.status == "invalid_row" else self._timeline.problem_at(len(self._periods) - 1)
-        return Plan(self._labelled(self._periods[-1].results, self._index), problem)
+        return Plan(self._labelled(self._results.take([-1]), self._index), self._timeline.problem)
 
     @cached_property
     def _rows(self) -> Floats:
         "The row at each period. With no plan, the person only waits."
-        X, path = self._timeline.rows[: len(self._periods)], self._periods[-1].path
-        return X if path is None else self._timeline.problem.apply(X, path)[0]
+        X = self._results.before
+        return X if self._path is None else self._timeline.problem.apply(X, self._path)[0]
 
     @cached_property
+    def _scores(self) -> Floats:
+        if self.status == "invalid_row":
+            raise ValueError(f"There are no steps. {self.message}")
+        return self._timeline.problem.current().alone().judge(self._rows).score
+
+    @property
     def steps(self) -> pd.DataFrame:
         "A row per period: every column as it should be by then, and the real model's `score` for it."
-        problem, index = self._timeline.problem, pd.RangeIndex(len(self._rows), name="period")
-        steps = problem.schema.frame(self._rows, index)
-        steps["model score" if "score" in steps else "score"] = problem.alone().judge(self._rows).score
+        scores = self._scores
+        steps = self._timeline.problem.schema.frame(self._rows, pd.RangeIndex(len(scores), name="period"))
+        steps["model score" if "score" in steps else "score"] = scores
         return steps
 
     @cached_property
     def horizons(self) -> pd.DataFrame:
         "The cheapest plan at each period, with its status, cost and score. Waiting is often cheaper."
-        results = concatenated(each.results for each in period_plans(self._timeline, until_first=False))
+        if self.status == "invalid_row":
+            raise ValueError(f"There are no horizons. {self.message}")
+        timeline = replace(self._timeline, problem=self._timeline.problem.current())
+        results = period_plans(timeline, until_first=False).results
         plans = Plans(self._labelled(results, pd.RangeIndex(len(results.status), name="period")))
         table = plans.to_frame()[["status", "cost", "score_after"]]
         return table.assign(actions=[plan.actions for plan in plans])
 
+    @cached_property
+    def _wording(self) -> ScheduleWording:
+        return ScheduleWording(self._timeline, self._results, self._path, self.plan)
+
+    @property
+    def instructions(self) -> list[str]:
+        "One sentence for each action, from today's value and with its pace."
+        return list(map(sentence, self._wording.action_phrases(with_rooms=True)))
+
     @property
     def message(self) -> str:
-        "The schedule in plain sentences."
-        return " ".join(filter(None, _sentences(self)))
+        "The schedule in plain sentences, or why there is none."
+        return " ".join(filter(None, [self._wording.headline(self.status), *self._wording.details]))
 
     def __repr__(self) -> str:
         return f"[{self.status}] {self.message}"
 
     def _repr_html_(self) -> str:
-        if not self.periods:
-            return html(repr(self))
-        return html(repr(self), self.steps.loc[:, self.steps.nunique(dropna=False) > 1])
+        return html(repr(self), *([self._wording.table(self._rows, self._scores)] if self.periods else []))
 
 # %% ../../nbs/internals/09_plans/12_schedule.ipynb #93d370ce
-def _sentences(schedule: Schedule) -> list[str]:
-    status, count = schedule.status, counted(len(schedule._periods) - 1, "period")
-    if status in ("already_met", "invalid_row"):
-        return [schedule.plan.message]
-    if not schedule.success:
-        if status == "infeasible":
-            return [f"No allowed plan meets the goal within {count}."]
-        return [f"No plan was found that meets the goal within {count}, though one may exist."]
-    when = f"in {count}" if schedule.periods else "now"
-    earlier = [each.results.status[0] for each in schedule._periods[:-1]]
-    proof = (
-        "No plan gets there sooner." if set(earlier) == {Status.infeasible} else "A quicker plan may exist."
-    )
-    if not schedule.plan.actions:
-        return [f"The goal is met {when}, just by waiting.", proof]
-    return [f"The goal can be met {when}.", proof if earlier else "", schedule.plan.message]
-
-
 MOST_PERIODS = 1200
 
 
@@ -134,13 +133,11 @@ def schedule_of(
     "The schedule of row `i` of `rows`."
     timeline = timeline_of(problem, rows.X[i], drift, 0 if i in rows.faults else periods)
     if i in rows.faults:
-        results = blank_results(rows.X[[i]])
+        results, path = blank_results(rows.X[[i]]), None
         results.status[0], results.note[0] = Status.invalid_row, rows.faults[i]
-        plans = [PeriodPlan(results, None)]
     else:
-        plans = period_plans(timeline, until_first=True)
-    unreadable = plans[0].results.status[0] == Status.invalid_row
-    return Schedule(timeline, plans[:1] if unreadable else plans, rows.index[i : i + 1], settings)
+        results, path = period_plans(timeline, until_first=True)
+    return Schedule(timeline, results, path, rows.index[i : i + 1], settings)
 
 
 class Schedules(Sequence[Schedule]):
@@ -158,17 +155,14 @@ class Schedules(Sequence[Schedule]):
 
     def to_frame(self) -> pd.DataFrame:
         "One row per person, under their own index: the status, the earliest period, and that plan's cost and actions."
-        results = [schedule._periods[-1].results for schedule in self]
+        results = [schedule._results for schedule in self]
         columns = {
             "status": [schedule.status for schedule in self],
             "periods": pd.array([schedule.periods for schedule in self], dtype="Int64"),
-            "cost": [each.cost[0] for each in results],
-            "score_now": [schedule._periods[0].results.score_before[0] for schedule in self],
-            "score_after": [each.score_after[0] for each in results],
-            "actions": [
-                s._timeline.problem.schema.values(r.after[0], r.acted[0])
-                for s, r in zip(self, results, strict=True)
-            ],
+            "cost": [each.cost[-1] for each in results],
+            "score_now": [each.score_before[0] for each in results],
+            "score_after": [each.score_after[-1] for each in results],
+            "actions": [schedule.plan.actions for schedule in self],
         }
         return pd.DataFrame(columns, index=self._index)
 

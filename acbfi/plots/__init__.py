@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['decomposition', 'cbfi_shares', 'interaction_graph', 'interaction_heatmap', 'population', 'audit', 'causal_graph',
-           'graph_check', 'waterfall', 'boundary']
+           'graph_check', 'waterfall', 'boundary', 'schedule']
 
 # %% ../../nbs/reference/02_plots.ipynb #8ccdc4f4
 from acbfi.plots.effects import (
@@ -17,6 +17,7 @@ from acbfi.plots.effects import (
 )
 from .graphs import causal_graph, graph_check
 from .plans import boundary, waterfall
+from .schedules import schedule
 
 # %% ../../nbs/reference/02_plots.ipynb #e286e0ef
 _all_ = [
@@ -30,4 +31,5 @@ _all_ = [
     graph_check,
     waterfall,
     boundary,
+    schedule,
 ]

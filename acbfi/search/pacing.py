@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats
+from .._util.arrays import Flags, Floats, Ints
 from .timeline import Timeline
 from ..table.columns import Numbers
+from ..table.features import Feature
 
-# %% ../../nbs/internals/08_search/12_pacing.ipynb #dae59e7a
+# %% ../../nbs/internals/08_search/12_pacing.ipynb #d4850e4a
 _ROUNDING = 1e-9
 _MOST_STATES = 4000  # Of all levers together, in one period
 
@@ -24,98 +25,100 @@ class _Lever(NamedTuple):
     feature: int
     sign: float
     rate: float
-    progress: Floats  # The amounts that it can stop at, in order
-    complete: bool  # Those are all that there are
+    stops: Floats  # The amounts of progress that it can stop at, in order
+    furthest: Floats  # From each, the most progress that it can have made one period later
+    complete: bool  # Those are all the stops that there are
 
 
-def _stops(timeline: Timeline, actions: Floats, j: int, period: int, most: int) -> _Lever:
-    feature, start, rate = timeline.problem.features.each[j], timeline.rows[period, j], timeline.rates[j]
-    sign, distance = np.sign(actions[j] - start), abs(actions[j] - start)
+def _lever_of(timeline: Timeline, actions: Floats, j: int, period: int, most: int) -> _Lever:
+    feature, starts = timeline.problem.features.each[j], timeline.rows[: period + 1, j]
+    sign, distance = np.sign(actions[j] - starts[-1]), abs(actions[j] - starts[-1])
+    rate = max(timeline.rates[j], distance / max(period, 1))  # a plan may be over its limit by rounding
     whole = isinstance(feature.column, Numbers) and feature.column.whole
+    listed = feature.step is None and (starts == starts[-1]).all()  # with drift, they aren't fixed stops
     if not feature.ranked:
-        return _Lever(j, sign, rate, np.array([0, distance]), True)
-    if feature.step is None or whole and distance < most:
-        progress = sign * (feature.grid - start) if feature.step is None else np.arange(distance)
-        return _Lever(
-            j, sign, rate, np.union1d(progress[(progress > 0) & (progress < distance)], [0, distance]), True
-        )
-    times = np.arange(period + 1)
-    paces = [distance * times / max(period, 1)]
-    paces += [rate * times, distance - rate * times] if np.isfinite(rate) else []
-    progress = np.clip(np.concatenate(paces), 0, distance)
-    return _Lever(
-        j, sign, rate, np.union1d(np.floor(progress + _ROUNDING) if whole else progress, [0, distance]), False
-    )
+        between, complete = np.empty(0), True
+    elif listed:
+        between, complete = sign * (feature.grid - starts[-1]), True
+    elif whole and feature.step and distance < most:
+        between, complete = np.arange(distance), True
+    else:
+        times = np.arange(period + 1)
+        paces = [distance * times / max(period, 1)]
+        paces += [rate * times, distance - rate * times] if np.isfinite(rate) else []
+        between, complete = np.concatenate(paces), False
+        between = np.floor(between + _ROUNDING) if whole else between
+    stops = np.union1d(between[(between > 0) & (between < distance)], [0, distance])
+    if listed or whole:  # nearly enough for the next value may have built up already
+        following = np.append(stops[1:], distance) if listed else stops + 1
+        return _Lever(j, sign, rate, stops, following + rate * (1 - _ROUNDING), complete)
+    return _Lever(j, sign, rate, stops, stops + rate * (1 + _ROUNDING), complete)
 
 
 def _can_follow(lever: _Lever, period: int) -> Flags:
     "By old stop and new stop: whether the lever can go from one to the other in the period that ends at `period`."
-    old, new = lever.progress[:, None], lever.progress[None, :]
-    if np.isinf(lever.rate):
-        return np.asarray(new >= old)
-    # One stop at a time is always possible, once the periods so far have paid for it.
-    within_rate = (
-        new - old <= np.ceil(lever.rate)
-        if not (lever.progress % 1).any()
-        else new - old <= lever.rate * (1 + _ROUNDING)
-    )
-    next_stop = np.eye(len(lever.progress), k=1, dtype=bool) & lever.complete
-    return np.asarray(
-        (new >= old) & (within_rate | next_stop) & (new <= lever.rate * period * (1 + _ROUNDING))
-    )
+    old, new = lever.stops[:, None], lever.stops[None, :]
+    built_up = lever.rate * period * (1 + _ROUNDING) if np.isfinite(lever.rate) else np.inf
+    return np.asarray((new >= old) & (new <= lever.furthest[:, None]) & (new <= built_up))
+
+
+def _targets(feature: Feature, sign: float, starts: Floats, progress: Floats, final: float) -> Floats:
+    "The values that are this `progress` on from the drifted `starts`, or as near as the lever can be set."
+    if not feature.ranked:
+        return np.where(progress > 0, final, starts)
+    ahead = np.minimum(sign * starts + progress, sign * feature.bounds[int(sign > 0)])
+    if feature.step is None:
+        listed = np.append(-np.inf, np.sort(sign * feature.grid))
+        ahead = listed[np.searchsorted(listed, ahead + _ROUNDING * np.abs(ahead), side="right") - 1]
+    values = np.where((progress > 0) & (ahead > sign * starts), sign * ahead, starts)
+    return np.asarray(feature.column.nearest(values) if isinstance(feature.column, Numbers) else values)
 
 
 def _actions(
-    timeline: Timeline, levers: list[_Lever], periods: Floats, progress: Floats, final: Floats
+    timeline: Timeline, levers: list[_Lever], periods: Ints, progress: Floats, final: Floats, end: int
 ) -> Floats:
-    "The actions that make this `progress`, by row and lever, at these `periods`."
-    A = np.full((len(periods), len(final)), np.nan)
+    "The actions that make this `progress`, by row and lever, at these `periods`. At `end` they are `final`."
+    problem, X = timeline.problem, timeline.rows[periods]
+    A = np.full(X.shape, np.nan)
     for lever, done in zip(levers, progress.T, strict=True):
-        column, start = (
-            timeline.problem.features.each[lever.feature].column,
-            timeline.rows[periods.astype(int), lever.feature],
-        )
-        values = start + lever.sign * done
-        values = column.nearest(values) if isinstance(column, Numbers) else values
-        arrived = (done == lever.progress[-1]) & np.isclose(
-            values, final[lever.feature], rtol=1e-6, atol=_ROUNDING
-        )
-        A[:, lever.feature] = np.where(done == 0, np.nan, np.where(arrived, final[lever.feature], values))
+        j = lever.feature
+        values = _targets(problem.features.each[j], lever.sign, X[:, j], done, final[j])
+        arrived = (done == lever.stops[-1]) & (X[:, j] == timeline.rows[end, j])
+        A[:, j] = np.where(arrived, final[j], np.where(values == X[:, j], np.nan, values))
+    acted = {lever.feature for lever in levers}
+    for j in problem.propagator.order.tolist():
+        if j in acted and problem.propagator.followers[j]:
+            overtaken = np.isinf(problem.propagator.apply(X, A, problem.schema)[1][:, j])
+            A[overtaken, j] = np.nan
     return A
 
 
-def _allowed(timeline: Timeline, periods: Floats, A: Floats) -> Flags:
-    return np.isfinite(timeline.problem.apply(timeline.rows[periods.astype(int)], A)[1])
+def _allowed(timeline: Timeline, periods: Ints, A: Floats) -> Flags:
+    return np.isfinite(timeline.problem.apply(timeline.rows[periods], A)[1])
 
 
 def _even_pace(lever: _Lever, period: int) -> Floats:
     times = np.arange(period + 1)
-    due = np.where(times == period, lever.progress[-1], 0.0)
-    due = due if np.isinf(lever.rate) or not period else lever.progress[-1] * times / period
-    return np.asarray(
-        lever.progress[np.searchsorted(lever.progress, due * (1 + _ROUNDING), side="right") - 1]
-    )
+    quick = np.isinf(lever.rate) or not period
+    due = lever.stops[-1] * (times == period if quick else times / period)
+    return np.asarray(lever.stops[np.searchsorted(lever.stops, due * (1 + _ROUNDING), side="right") - 1])
 
 # %% ../../nbs/internals/08_search/12_pacing.ipynb #f40140f5
 def _search_paths(
     timeline: Timeline, levers: list[_Lever], period: int, final: Floats, plain: Floats
 ) -> Floats | None:
     "Progress by period and lever, or `None`."
-    shape, states = (
-        [len(lever.progress) for lever in levers],
-        np.array(list(product(*(lever.progress for lever in levers)))),
-    )
+    shape = [len(lever.stops) for lever in levers]
+    states = np.array(list(product(*(lever.stops for lever in levers))))
     reached, history = np.zeros(shape, bool), []
     reached.flat[0] = True
     for now in range(period + 1):
         for axis, lever in enumerate(levers):
             reached = np.moveaxis(np.moveaxis(reached, axis, -1) @ _can_follow(lever, now), -1, axis)
         places = np.flatnonzero(reached)
-        times = np.full(len(places), float(now))
-        reached = np.ascontiguousarray(reached)
-        reached.flat[places] = _allowed(
-            timeline, times, _actions(timeline, levers, times, states[places], final)
-        )
+        times, reached = np.full(len(places), now), np.ascontiguousarray(reached)
+        A = _actions(timeline, levers, times, states[places], final, period)
+        reached.flat[places] = _allowed(timeline, times, A)
         history.append(reached)
     if not reached.flat[-1]:
         return None
@@ -130,22 +133,22 @@ def _search_paths(
 
 
 def _thinned(lever: _Lever, most: int) -> _Lever:
-    kept = np.unique(np.linspace(0, len(lever.progress) - 1, most).round().astype(int))
-    return (
-        lever._replace(progress=lever.progress[kept], complete=False) if len(lever.progress) > most else lever
-    )
+    if len(lever.stops) <= most:
+        return lever
+    kept = np.linspace(0, len(lever.stops) - 1, most).round().astype(int)
+    return lever._replace(stops=lever.stops[kept], furthest=lever.furthest[kept], complete=False)
 
 
 def path_to(timeline: Timeline, period: int, actions: Floats) -> tuple[Floats | None, bool]:
     "The actions in force at each period up to `period`, or `None`; and whether every path was considered."
-    acted, times = np.flatnonzero(~np.isnan(actions)).tolist(), np.arange(period + 1.0)
+    acted, times = np.flatnonzero(~np.isnan(actions)).tolist(), np.arange(period + 1)
     most = max(2, int(_MOST_STATES ** (1 / max(len(acted), 1))))
-    levers = [_stops(timeline, actions, j, period, most) for j in acted]
+    levers = [_lever_of(timeline, actions, j, period, most) for j in acted]
     plain = np.array([_even_pace(lever, period) for lever in levers]).reshape(len(levers), period + 1).T
-    if _allowed(timeline, times, A := _actions(timeline, levers, times, plain, actions)).all():
+    if _allowed(timeline, times, A := _actions(timeline, levers, times, plain, actions, period)).all():
         return A, True
     levers = [_thinned(lever, most) for lever in levers]
     progress = _search_paths(timeline, levers, period, actions, plain) if levers else None
     if progress is None:
         return None, all(lever.complete for lever in levers)
-    return _actions(timeline, levers, times, progress, actions), True
+    return _actions(timeline, levers, times, progress, actions, period), True

@@ -8,10 +8,11 @@ __all__ = ['Timeline', 'timeline_of']
 # %% ../../nbs/internals/08_search/11_timeline.ipynb #500bd2f0
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from .._util.arrays import Floats
+from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from ..conditions import StatedCondition
 from ..domain.lever import Lever
@@ -22,10 +23,15 @@ from ..table.columns import Numbers
 _ROUNDING = 1e-9  # So that twelve twelfths make a whole
 
 
-def _drifted(problem: Problem, x: Floats, drift: Mapping[Name, float], periods: int) -> Floats:
-    "The row at each period, if the person does nothing."
+def _tidy(values: Floats) -> Floats:
+    "0.3, and not 0.30000000000000004."
+    return np.array([float(f"{value:.14g}") for value in values.tolist()])
+
+
+def _drifted(problem: Problem, x: Floats, drift: Mapping[Name, float], periods: int) -> tuple[Floats, Flags]:
+    "The row at each period if the person does nothing, and whether some mechanism has no value for it."
     X = np.tile(x, (periods + 1, 1))
-    features, A, rows = problem.features, np.full(X.shape, np.nan), X
+    features, A, rows, costs = problem.features, np.full(X.shape, np.nan), X, np.zeros(X.shape)
     rates = {problem.schema.own_position(name): rate for name, rate in drift.items()}
     for j in (j for j in problem.propagator.order.tolist() if j in rates):  # parents first
         feature, change = features.each[j], rates[j] * np.arange(periods + 1)
@@ -34,12 +40,10 @@ def _drifted(problem: Problem, x: Floats, drift: Mapping[Name, float], periods: 
         start = features.without_codes(rows)[:, j]
         low = -np.inf if feature.lever.low is None else np.minimum(feature.lever.low, start)
         high = np.inf if feature.lever.high is None else np.maximum(feature.lever.high, start)
-        tidy = [
-            float(f"{value:.14g}") for value in np.clip(start + change, low, high)
-        ]  # 0.3, not 0.30000000000000004
-        A[:, j] = np.where(change == 0, np.nan, feature.column.nearest(tidy))
-        rows = problem.propagator.apply(X, A, problem.schema)[0]
-    return rows
+        values = feature.column.nearest(_tidy(np.clip(start + change, low, high)))
+        A[:, j] = np.where(change == 0, np.nan, values)
+        rows, costs = problem.propagator.apply(X, A, problem.schema)
+    return rows, np.asarray((np.isinf(costs) & np.isnan(A)).any(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +53,29 @@ class Timeline:
     problem: Problem  # Its rules look back to today
     rows: Floats  # By period, if the person does nothing
     rates: Floats  # By feature: the most that an action moves it in a period; infinite if it can move at once
+    defined: int  # How many of the rows come before drift leaves a mechanism with no value
 
-    @property
+    @cached_property
     def max_changes(self) -> Floats:
         "By period and feature."
-        slow, limits = np.isfinite(self.rates), self.problem.features.limits
-        built_up = np.outer(np.arange(len(self.rows)), np.where(slow, self.rates, 0))
-        return np.where(slow, np.minimum(limits["max_change"], built_up), limits["max_change"])
+        times = np.arange(len(self.rows))
+        most = np.tile(self.problem.features.limits["max_change"], (len(times), 1))
+        for j in np.flatnonzero(np.isfinite(self.rates)):
+            most[:, j] = np.minimum(most[:, j], _tidy(self.rates[j] * times))
+        return most
+
+    @property
+    def repeats(self) -> Flags:
+        "The periods whose problem is just that of the one before."
+        states = np.hstack([self.rows, self.max_changes])
+        same = (states[1:] == states[:-1]) | np.isnan(states[1:]) & np.isnan(states[:-1])
+        return np.append(False, same.all(axis=1))
 
     def problem_at(self, period: int) -> Problem:
         "The problem with the levers held to what `period` periods allow."
         features, most = self.problem.features, self.max_changes[period]
         slow = [j for j in features.levers if np.isfinite(self.rates[j])]
-        stuck = [j for j in slow if most[j] < (features.each[j].lever.min_change or _ROUNDING)]
+        stuck = [j for j in slow if not most[j] or most[j] < (features.each[j].lever.min_change or 0)]
         limited = {features.each[j].name: Lever(max_change=most[j]) for j in slow if j not in stuck}
         return self.problem.limited([features.each[j].name for j in stuck], limited) if slow else self.problem
 
@@ -72,4 +86,5 @@ def timeline_of(problem: Problem, x: Floats, drift: Mapping[Name, float], period
     )
     anchored = replace(problem, conditions=conditions) if problem.of_kind("rule", "policy") else problem
     rates = np.array([feature.lever.per_period or np.inf for feature in problem.features.each])
-    return Timeline(anchored, _drifted(problem, x, drift, periods), rates)
+    rows, undefined = _drifted(problem, x, drift, periods)
+    return Timeline(anchored, rows, rates, int(undefined.argmax()) if undefined.any() else len(rows))
