@@ -22,7 +22,7 @@ from .plans.plan import Plan
 from .scm.scm import SCM
 
 # %% ../nbs/reference/01_api.ipynb #6c0042ab
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _all_ = [
     Explainer,
     Domain,

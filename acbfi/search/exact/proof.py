@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WORK_LIMIT', 'NEAR_TIES', 'LEAVES', 'Proof', 'exact_search']
 
-# %% ../../../nbs/07_exact_search.ipynb #1b91c26e
+# %% ../../../nbs/07_exact_search.ipynb #7e6c106d
 from typing import Any, NamedTuple
 
 import numpy as np
