@@ -18,8 +18,9 @@ from ._util.kernels import kernel
 from ._util.programs import Programs, compile_terms, values
 from ._util.terms import Term, constant, operation, reading
 from .models.fast_copy import FastCopy
+from .models.goal import Goal
 from .models.margins import Requirement
-from .models.model import Goal, Model, Verdict
+from .models.model import Model, Verdict
 from .models.scoring import judge_rows
 from .table.features import Features
 from .table.schema import Schema

@@ -20,7 +20,8 @@ from .diagnosis.person import REFERENCES, Diagnosis, diagnose
 from .diagnosis.population import Population, diagnose_all
 from .domain.domain import Domain
 from .domain.lever import Lever
-from .models.model import goal_of, unwrap
+from .models.goal import goal_of
+from .models.nesting import unwrap
 from .plans.collection import Plans, labelled_results
 from .plans.plan import Plan
 from .plans.report import Report, load_template

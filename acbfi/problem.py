@@ -23,7 +23,8 @@ from .domain.lever import Lever
 from .models.categorical import encoded_as_categories
 from .models.fast_copy import FastCopy, copy_of
 from .models.fingerprint import watch
-from .models.model import Goal, Model, Verdict, model_of
+from .models.goal import Goal
+from .models.model import Model, Verdict, model_of
 from .models.parsed import NotCovered
 from .models.trial import trial_rows
 from .plausibility import plausibility_of

@@ -19,7 +19,7 @@ from .._util.text import html, joined, sentence
 from .effects import SCREEN_PAST, Effects, effects_of, targets, with_steady_main_effects
 from .reasons import Reason, Reasons, helpful_ways, noise_level, reason_frame, reasons_of
 from ..domain.labels import Words
-from ..models.model import Goal
+from ..models.goal import Goal
 from ..models.scoring import why_refused
 from ..problem import Problem
 from ..table.schema import Rows, as_frame, read_rows

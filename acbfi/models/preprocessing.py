@@ -16,7 +16,8 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from .._util.arrays import Floats, Ints, chunks, rows_in_budget
-from .model import Model, is_stock, unwrap
+from .model import Model
+from .nesting import is_stock, unwrap
 from .parsed import NotCovered, trained_categories
 from .steps.actions import Route
 from .steps.tracing import Trail, trace

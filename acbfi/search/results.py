@@ -21,7 +21,7 @@ from .._util.arrays import Flags, Floats, Ints
 from .._util.names import Name
 from ..domain.labels import Label
 from ..domain.lever import Lever
-from ..models.model import Goal
+from ..models.goal import Goal
 from ..problem import Problem
 from ..provenance import Provenance
 from ..table.columns import Column, Dummies, Numbers

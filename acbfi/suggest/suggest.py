@@ -24,7 +24,8 @@ from ..domain.domain import Domain
 from ..domain.expressions import parse_expression
 from ..domain.lever import Lever
 from ..models.categorical import encoded_as_categories
-from ..models.model import goal_of, labels_of
+from ..models.goal import goal_of
+from ..models.model import labels_of
 from ..models.trial import trial_rows
 from ..problem import build_problem
 from .draft import EVIDENCE, Draft, as_text
