@@ -340,3 +340,9 @@ def test_horizons_are_for_the_model_as_it_is_now_and_a_schedule_pickles():
     assert pickle.loads(pickle.dumps(schedule)).message == schedule.message
     explainer.model.fit(GRID, (GRID.savings >= 1000) | GRID.savings.eq(300))
     assert schedule.horizons.dropna().index[0] == 3
+
+
+def test_a_long_schedule():
+    X = GRID.astype(float)
+    schedule = explainer_for(X.savings >= 1100, 1, X).schedule({"age": 40, "savings": 0}, 1200)
+    assert schedule.periods == 1100 and "by 1 each period" in schedule.message

@@ -63,12 +63,8 @@ class ScheduleWording:
         others = (np.abs(then - today) > 0) & ~self.results.acted[-1]
         chosen = np.flatnonzero(others & (self.results.changed[-1] != by_drift))
         columns = self.timeline.problem.schema.columns
-        return [
-            effect_phrase(
-                self.words, Change(columns[j].name, *map(columns[j].value, (today[j], then[j])), "")
-            )
-            for j in chosen
-        ]
+        moves = [(columns[j].name, columns[j].value(today[j]), columns[j].value(then[j])) for j in chosen]
+        return [effect_phrase(self.words, Change(name, old, new, "change")) for name, old, new in moves]
 
     @property
     def consequences(self) -> list[str]:
@@ -126,7 +122,7 @@ def _pace(wording: ScheduleWording, change: Change) -> str:
     j, last = problem.schema.position(name), wording.last
     column, targets = problem.schema.columns[j], wording.path[:, j]
     progress = np.nan_to_num(np.abs(targets - wording.timeline.rows[: last + 1, j]))
-    stages = np.flatnonzero(np.diff(progress, prepend=0) > _EVEN * progress[-1]).tolist()
+    stages = np.flatnonzero(np.diff(progress, prepend=0) > _EVEN * progress[-1] / (last + 1)).tolist()
     when = {period: f"in {unit} {period}" if period else "now" for period in stages}
     if len(stages) == 1:
         return f" {when[stages[0]]}" if last else ""

@@ -72,7 +72,7 @@ def _draw_path(ax: Axes, schedule: Schedule, j: int, style: dict[str, Any]) -> N
     if acted:
         ax.plot(waiting, ":" if schedule.periods else "o", color=GREY)
     ends = np.array([waiting[0], values[-1]])
-    labels = words.change(column.name, *map(column.value, ends), exact=bool(acted))
+    labels = words.change(column.name, column.value(ends[0]), column.value(ends[1]), exact=bool(acted))
     span = np.ptp(np.append(values, waiting))
     shown = slice(None) if np.ptp(ends) > span / 2 else slice(1, None)  # so that the two don't overlap
     ax.set_yticks(ends[shown], [literal(label, 20) for label in labels[shown]])

@@ -6,7 +6,6 @@
 __all__ = ['path_to']
 
 # %% ../../nbs/internals/08_search/12_pacing.ipynb #df1adc43
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -55,11 +54,17 @@ def _lever_of(timeline: Timeline, actions: Floats, j: int, period: int, most: in
     return _Lever(j, sign, rate, stops, stops + rate * (1 + _ROUNDING), complete)
 
 
-def _can_follow(lever: _Lever, period: int) -> Flags:
-    "By old stop and new stop: whether the lever can go from one to the other in the period that ends at `period`."
-    old, new = lever.stops[:, None], lever.stops[None, :]
+def _earliest_stops(lever: _Lever) -> Ints:
+    "For each stop, the first from which it can be reached in one period."
+    return np.searchsorted(lever.furthest, lever.stops)
+
+
+def _advanced(reached: Flags, axis: int, lever: _Lever, period: int) -> Flags:
+    "The states that follow from those `reached`, when `lever` moves in the period that ends at `period`."
+    counts = np.moveaxis(reached, axis, -1).cumsum(axis=-1)
+    earlier = np.concatenate([np.zeros_like(counts[..., :1]), counts], axis=-1)[..., _earliest_stops(lever)]
     built_up = lever.rate * period * (1 + _ROUNDING) if np.isfinite(lever.rate) else np.inf
-    return np.asarray((new >= old) & (new <= lever.furthest[:, None]) & (new <= built_up))
+    return np.moveaxis((counts > earlier) & (lever.stops <= built_up), -1, axis)
 
 
 def _targets(feature: Feature, sign: float, starts: Floats, progress: Floats, final: float) -> Floats:
@@ -109,13 +114,15 @@ def _search_paths(
 ) -> Floats | None:
     "Progress by period and lever, or `None`."
     shape = [len(lever.stops) for lever in levers]
-    states = np.array(list(product(*(lever.stops for lever in levers))))
+    grids = np.meshgrid(*(lever.stops for lever in levers), indexing="ij")
+    states = np.column_stack([grid.ravel() for grid in grids])
     reached, history = np.zeros(shape, bool), []
     reached.flat[0] = True
     for now in range(period + 1):
         for axis, lever in enumerate(levers):
-            reached = np.moveaxis(np.moveaxis(reached, axis, -1) @ _can_follow(lever, now), -1, axis)
-        places = np.flatnonzero(reached)
+            reached = _advanced(reached, axis, lever, now)
+        if not len(places := np.flatnonzero(reached)):
+            return None
         times, reached = np.full(len(places), now), np.ascontiguousarray(reached)
         A = _actions(timeline, levers, times, states[places], final, period)
         reached.flat[places] = _allowed(timeline, times, A)
@@ -124,10 +131,10 @@ def _search_paths(
         return None
     path = [len(states) - 1]
     for now in range(period, 0, -1):
-        options = history[now - 1]
-        for axis, (lever, stop) in enumerate(zip(levers, np.unravel_index(path[-1], shape), strict=True)):
-            options = np.moveaxis(np.moveaxis(options, axis, -1) & _can_follow(lever, now)[:, stop], -1, axis)
-        places = np.flatnonzero(options)
+        ends = zip(levers, np.unravel_index(path[-1], shape), strict=True)
+        least = [lever.stops[_earliest_stops(lever)[stop]] for lever, stop in ends]
+        leads_there = ((states >= least) & (states <= states[path[-1]])).all(axis=1)
+        places = np.flatnonzero(history[now - 1].ravel() & leads_there)
         path.append(int(places[(np.abs(states[places] - plain[now - 1]) / states[-1]).sum(axis=1).argmin()]))
     return np.asarray(states[path[::-1]])
 
