@@ -18,7 +18,8 @@ from ._util.checks import check_count
 from ._util.names import Name, as_tuple, plain
 from .domain.domain import Domain
 from .models.goal import goal_of
-from .models.model import Model, labels_of, model_of
+from .models.meeting import labels_of, model_of
+from .models.model import Model
 from .models.scoring import judge_rows, why_refused
 from .models.trial import trial_rows
 from .table.schema import Rows, Schema, as_frame, read_row, read_rows, schema_of

@@ -24,7 +24,8 @@ from .models.categorical import encoded_as_categories
 from .models.fast_copy import FastCopy, copy_of
 from .models.fingerprint import watch
 from .models.goal import Goal
-from .models.model import Model, Verdict, model_of
+from .models.meeting import model_of
+from .models.model import Model, Verdict
 from .models.parsed import NotCovered
 from .models.trial import trial_rows
 from .plausibility import plausibility_of
@@ -126,37 +127,11 @@ class Problem(Goals):
     @cached_property
     def why_not_exact(self) -> str:
         "Why the exact search can't be used, or nothing if it can."
-        for condition in self.model_conditions:
-            if condition.copy is None:
-                return (
-                    condition.why_no_copy
-                    if condition.kind == "model"
-                    else f"for {condition.name}, {condition.why_no_copy}"
-                )
-        if opaque := [j for j in self.propagator.in_python if self.propagator.followers[j]]:
-            return f"the mechanism of {self.schema.names[opaque[0]]!r} is code that can't be read"
-        return self.why_not_understood(
-            j for j in self.features.levers if self.tolerance and self.features.each[j].step
-        )
+        return _why_not_exact(self)
 
     def why_not_understood(self, continuous: Iterable[int] = ()) -> str:
         "Why a copy can't speak for all that plans reach, with the levers `continuous` between their steps too."
-        moved = {
-            j: mechanism
-            for j, mechanism in self.propagator.mechanisms.items()
-            if self.propagator.followers[j]
-        }
-        followers = dict.fromkeys(continuous, np.empty(0)) | {
-            j: mechanism.levels for j, mechanism in moved.items()
-        }
-        try:
-            for copy in self.copies:
-                copy.check_reach(
-                    self.features, followers, [j for j, mechanism in moved.items() if mechanism.exact]
-                )
-        except NotCovered as reason:
-            return str(reason)
-        return ""
+        return _why_not_understood(self, continuous)
 
     def apply(self, X: Floats, A: Floats) -> tuple[Floats, Floats]:
         "The rows after the actions, and their cost: infinite if the actions aren't allowed together."
@@ -201,13 +176,51 @@ class Problem(Goals):
 
     def current(self) -> "Problem":
         "This problem, with each model as it is now."
-        if not any(condition.watch.changed() for condition in self.model_conditions):
-            return self
-        estimators = [condition.estimator for condition in self.model_conditions]
-        models, sample = _model_conditions(
-            estimators, self.model_conditions[0].asked, self.features, self.sample
-        )
-        return replace(self, conditions=(*models, *self.conditions[len(models) :]), sample=sample)
+        return _current(self)
+
+# %% ../nbs/internals/06_problem/03_problem.ipynb #00e16f50
+def _why_not_exact(problem: Problem) -> str:
+    for condition in problem.model_conditions:
+        if condition.copy is None:
+            return (
+                condition.why_no_copy
+                if condition.kind == "model"
+                else f"for {condition.name}, {condition.why_no_copy}"
+            )
+    if opaque := [j for j in problem.propagator.in_python if problem.propagator.followers[j]]:
+        return f"the mechanism of {problem.schema.names[opaque[0]]!r} is code that can't be read"
+    return problem.why_not_understood(
+        j for j in problem.features.levers if problem.tolerance and problem.features.each[j].step
+    )
+
+
+def _why_not_understood(problem: Problem, continuous: Iterable[int]) -> str:
+    moved = {
+        j: mechanism
+        for j, mechanism in problem.propagator.mechanisms.items()
+        if problem.propagator.followers[j]
+    }
+    followers = dict.fromkeys(continuous, np.empty(0)) | {
+        j: mechanism.levels for j, mechanism in moved.items()
+    }
+    try:
+        for copy in problem.copies:
+            copy.check_reach(
+                problem.features, followers, [j for j, mechanism in moved.items() if mechanism.exact]
+            )
+    except NotCovered as reason:
+        return str(reason)
+    return ""
+
+
+def _current(problem: Problem) -> "Problem":
+    if not any(condition.watch.changed() for condition in problem.model_conditions):
+        return problem
+    estimators = [condition.estimator for condition in problem.model_conditions]
+    models, sample = _model_conditions(
+        estimators, problem.model_conditions[0].asked, problem.features, problem.sample
+    )
+    return replace(problem, conditions=(*models, *problem.conditions[len(models) :]), sample=sample)
 
 # %% ../nbs/internals/06_problem/03_problem.ipynb #8c6f2731
 def _model_conditions(

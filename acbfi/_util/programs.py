@@ -137,7 +137,7 @@ def _rising(step: Any, numbers: Floats, a: float, b: float) -> float:
     slope = (right - left) / (numbers[after] - numbers[after - 1])
     return float(min(slope * (a - numbers[after - 1]) + left, right))
 
-
+# %% ../../nbs/internals/01_util/09_programs.ipynb #c6f1a0e7
 @inner_kernel
 def _lookup(step: Any, numbers: Floats, a: Any) -> tuple[float, float]:
     low, high = np.inf, -np.inf

@@ -7,6 +7,7 @@ __all__ = ['REFERENCES', 'Diagnosis', 'Reference', 'read_reference', 'effects_ta
 
 # %% ../../nbs/internals/07_diagnosis/01_person.ipynb #bff2cf4a
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,49 +45,14 @@ class Diagnosis:
     words: Words  # The domain's labels
     _reasons: Reasons
 
-    def _would_be(self, gain: float) -> str:
-        way = "higher" if gain * self.goal.sign(np.array([self.score]))[0] > 0 else "lower"
-        return f"{self.words.score_name(self.goal)} would be {self.words.score_change(self.goal, gain)} {way}"
-
-    def _score_sentence(self, row: Reason) -> str:
-        judgement = f"counts {'toward' if self.met else 'against'} the goal"
-        if row.direction.startswith("too") and row.reason == self.words.name(row.feature):
-            judgement = f"is {row.direction}"
-        verb = "is" if row.reason == self.words.name(row.feature) else "are"
-        code = f" (reason {row.code})" if row.code else ""
-        return (
-            f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
-            f"{self._would_be(row.effect)} on average{code}."
-        )
-
-    def _policy_sentence(self, row: Reason) -> str:
-        judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
-        text = self.failed_policies[str(row.code)]
-        return (
-            f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
-        )
-
-    def _interaction(self) -> list[str]:
-        "A sentence on the strongest pair, if any pair interacts."
-        pairs = self.pairs.to_numpy()
-        i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
-        noise = noise_level(self.score, self.effects["c_g1"])
-        if abs(pairs[i, j]) <= noise or self.failed_policies and self.model_accepts:
-            return []
-        one, other = (self.words.name(self.pairs.index[k]) for k in (i, j))
-        return [
-            f"{one} and {other} {'act together' if pairs[i, j] > 0 else 'overlap'}: with other people's values "
-            f"for both, {self._would_be(pairs[i, j])} than their separate effects add up to."
-        ]
-
     def reasons(
         self,
         top: int = 4,  # The most reasons to give
     ) -> list[str]:
         "Any failed policies, the main reasons for the score, and then the strongest interaction if there is room."
-        failed = map(self._policy_sentence, self._reasons.of_policies(0))
-        main = map(self._score_sentence, self._reasons.of_score(0, check_count("top", top)))
-        return [*failed, *main, *self._interaction()][:top]
+        failed = map(partial(_policy_sentence, self), self._reasons.of_policies(0))
+        main = map(partial(_score_sentence, self), self._reasons.of_score(0, check_count("top", top)))
+        return [*failed, *main, *_interaction(self)][:top]
 
     def reason_table(
         self,
@@ -111,11 +77,49 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         start, _, end = self._parts()
-        reasons = dict.fromkeys([*self.reasons(), *self._interaction()])
+        reasons = dict.fromkeys([*self.reasons(), *_interaction(self)])
         return "\n".join([start, *(f"- {reason}" for reason in reasons), end])
 
     def _repr_html_(self) -> str:
         return html(*self._parts())
+
+# %% ../../nbs/internals/07_diagnosis/01_person.ipynb #ebede03d
+def _would_be(diagnosis: Diagnosis, gain: float) -> str:
+    way = "higher" if gain * diagnosis.goal.sign(np.array([diagnosis.score]))[0] > 0 else "lower"
+    words, goal = diagnosis.words, diagnosis.goal
+    return f"{words.score_name(goal)} would be {words.score_change(goal, gain)} {way}"
+
+
+def _score_sentence(diagnosis: Diagnosis, row: Reason) -> str:
+    judgement = f"counts {'toward' if diagnosis.met else 'against'} the goal"
+    if row.direction.startswith("too") and row.reason == diagnosis.words.name(row.feature):
+        judgement = f"is {row.direction}"
+    verb = "is" if row.reason == diagnosis.words.name(row.feature) else "are"
+    code = f" (reason {row.code})" if row.code else ""
+    return (
+        f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
+        f"{_would_be(diagnosis, row.effect)} on average{code}."
+    )
+
+
+def _policy_sentence(diagnosis: Diagnosis, row: Reason) -> str:
+    judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
+    text = diagnosis.failed_policies[str(row.code)]
+    return f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
+
+
+def _interaction(diagnosis: Diagnosis) -> list[str]:
+    "A sentence on the strongest pair, if any pair interacts."
+    pairs = diagnosis.pairs.to_numpy()
+    i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
+    noise = noise_level(diagnosis.score, diagnosis.effects["c_g1"])
+    if abs(pairs[i, j]) <= noise or diagnosis.failed_policies and diagnosis.model_accepts:
+        return []
+    one, other = (diagnosis.words.name(diagnosis.pairs.index[k]) for k in (i, j))
+    return [
+        f"{one} and {other} {'act together' if pairs[i, j] > 0 else 'overlap'}: with other people's values "
+        f"for both, {_would_be(diagnosis, pairs[i, j])} than their separate effects add up to."
+    ]
 
 # %% ../../nbs/internals/07_diagnosis/01_person.ipynb #70a335c9
 REFERENCES = 50

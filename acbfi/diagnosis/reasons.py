@@ -20,7 +20,8 @@ from .._util.text import joined
 from ..conditions import StatedCondition
 from .effects import Effects, scores_after
 from ..problem import Problem
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 
 # %% ../../nbs/internals/07_diagnosis/00_reasons.ipynb #75824ddf
 _PROBES = 9

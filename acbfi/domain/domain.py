@@ -101,11 +101,7 @@ class Domain:
 
     def names(self) -> list[Name]:
         "Every feature that the domain mentions outside an expression or a label."
-        nodes = [node for edge in self.edges for node in edge]
-        roles = [*(self.immutable or ()), *self.indirect, *(self.mutable or ())]
-        return list(
-            dict.fromkeys([*nodes, *roles, *self.levers, *self.formulas, *self.mechanisms, *self.drift])
-        )
+        return _mentioned(self)
 
     def columns_read(self) -> list[str]:
         "Every column that a formula or a rule reads."
@@ -145,9 +141,21 @@ class Domain:
         return suggest_domain(X, model, desired)
 
     def __repr__(self) -> str:
-        given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})]
-        lines = "".join(f"    {name}={getattr(self, name)!r},\n" for name in given)
-        return f"Domain(\n{lines})" if given else "Domain()"
+        return _as_code(self)
+
+# %% ../../nbs/01_domain.ipynb #4728e072
+def _mentioned(domain: Domain) -> list[Name]:
+    nodes = [node for edge in domain.edges for node in edge]
+    roles = [*(domain.immutable or ()), *domain.indirect, *(domain.mutable or ())]
+    return list(
+        dict.fromkeys([*nodes, *roles, *domain.levers, *domain.formulas, *domain.mechanisms, *domain.drift])
+    )
+
+
+def _as_code(domain: Domain) -> str:
+    given = [f.name for f in fields(domain) if getattr(domain, f.name) not in (f.default, {})]
+    lines = "".join(f"    {name}={getattr(domain, name)!r},\n" for name in given)
+    return f"Domain(\n{lines})" if given else "Domain()"
 
 # %% ../../nbs/01_domain.ipynb #744b7216
 def _tidied(domain: Domain) -> dict[str, Any]:

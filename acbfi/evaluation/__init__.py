@@ -69,7 +69,7 @@ def _searches(methods: Any) -> dict[str, Search | None]:
         raise ValueError("methods is empty: name at least one, such as ['igbs'].")
     return searches
 
-
+# %% ../../nbs/reference/04_evaluation.ipynb #99596b3c
 def evaluate(
     explainer: Explainer,
     rows: pd.DataFrame,  # Usually held-out rows that miss the goal

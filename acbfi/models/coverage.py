@@ -21,10 +21,11 @@ from .parsed import NotCovered, ParsedModel
 from .preprocessing import REFUSALS, Preprocessing, Prober
 from .rewriting import linearise, translate, usable_pieces
 from ..table.columns import Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 from ..table.schema import Schema
 
-# %% ../../nbs/internals/04_models/11_coverage.ipynb #efbf0842
+# %% ../../nbs/internals/04_models/11_coverage.ipynb #b41ed462
 def _follower_range(feature: Feature, unbounded: bool) -> Floats:
     low, high = feature.bounds
     if unbounded:
@@ -46,7 +47,7 @@ def _follows_within(mapping: ColumnMapping, feature: Feature, levels: Floats, un
     codes = (firsts == lasts) & np.isin(firsts, feature.codes)
     return bool((codes | (firsts <= low) & (lasts >= high)).all() and not codes.all())
 
-
+# %% ../../nbs/internals/04_models/11_coverage.ipynb #efbf0842
 @dataclass(frozen=True, eq=False)
 class Coverage:
     "The values for which a rewritten model is the real one."

@@ -17,7 +17,8 @@ from .mappings.learning import mappings_of
 from .mappings.mapping import ColumnMapping, Line, line_of
 from .preprocessing import Preprocessing
 from ..table.columns import Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 
 # %% ../../nbs/internals/04_models/12_inputs.ipynb #6652ae35
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,8 @@ from .margins import LEAF, NODE
 from .parsed import ParsedModel
 from .preprocessing import Prober
 from ..table.columns import Column, Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/04_models/10_rewriting.ipynb #eaa01503

@@ -46,38 +46,11 @@ class Plans(Sequence[Plan]):
 
     def to_frame(self) -> pd.DataFrame:
         "One row per person, under their own index."
-        results = self._labelled.results
-        columns = {
-            "status": np.array([status.name for status in Status], dtype=object)[results.status],
-            "success": results.success,
-            "cost": results.cost,
-            "n_actions": results.acted.sum(axis=1),
-            "n_changed": results.changed.sum(axis=1),
-            "score_before": results.score_before,
-            "score_after": results.score_after,
-            "evaluations": results.evaluations,
-            "diagnosis_evaluations": results.diagnosed,
-            "note": results.note,
-            "bound": results.bound,
-        }
-        return pd.DataFrame(columns, index=self._labelled.index)
+        return _summary(self)
 
     def changes(self) -> pd.DataFrame:
         "One row per change: the person's position, the feature, its kind, and its value before and after."
-        results, schema = self._labelled.results, self._labelled.schema
-        who, what = np.nonzero(results.changed | results.acted)
-        values = np.empty((2, len(who)), dtype=object)
-        for j in np.unique(what):
-            here = what == j
-            for side, M in zip(values, (results.before, results.after), strict=True):
-                distinct, where = np.unique(M[who[here], j], return_inverse=True)
-                side[here] = np.fromiter(map(schema.columns[j].value, distinct), dtype=object)[where]
-        numeric = all(isinstance(schema.columns[j], Numbers) for j in np.unique(what))
-        before, after = values.astype(np.float64) if numeric else values
-        feature = np.fromiter(schema.names, dtype=object)[what]
-        kind = np.array(["downstream", "action"], dtype=object)[results.acted[who, what].astype(int)]
-        columns = {"position": who, "feature": feature, "kind": kind, "before": before, "after": after}
-        return pd.DataFrame(columns, index=self._labelled.index[who])
+        return _changes(self)
 
     @property
     def counterfactuals(self) -> pd.DataFrame:
@@ -126,7 +99,7 @@ class Plans(Sequence[Plan]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, (self._labelled,)
 
-
+# %% ../../nbs/internals/09_plans/06_collection.ipynb #5340c2b1
 def labelled_results(plans: Plan | Plans) -> LabelledResults:
     "The arrays behind one plan or many."
     if not isinstance(plans, Plan | Plans):
@@ -134,3 +107,38 @@ def labelled_results(plans: Plan | Plans) -> LabelledResults:
             f"plans must be a Plan or Plans, not {type(plans).__name__}. Read a file with Plans.load."
         )
     return plans._labelled
+
+# %% ../../nbs/internals/09_plans/06_collection.ipynb #eb008fc5
+def _summary(plans: Plans) -> pd.DataFrame:
+    results = plans._labelled.results
+    columns = {
+        "status": np.array([status.name for status in Status], dtype=object)[results.status],
+        "success": results.success,
+        "cost": results.cost,
+        "n_actions": results.acted.sum(axis=1),
+        "n_changed": results.changed.sum(axis=1),
+        "score_before": results.score_before,
+        "score_after": results.score_after,
+        "evaluations": results.evaluations,
+        "diagnosis_evaluations": results.diagnosed,
+        "note": results.note,
+        "bound": results.bound,
+    }
+    return pd.DataFrame(columns, index=plans._labelled.index)
+
+
+def _changes(plans: Plans) -> pd.DataFrame:
+    results, schema = plans._labelled.results, plans._labelled.schema
+    who, what = np.nonzero(results.changed | results.acted)
+    values = np.empty((2, len(who)), dtype=object)
+    for j in np.unique(what):
+        here = what == j
+        for side, M in zip(values, (results.before, results.after), strict=True):
+            distinct, where = np.unique(M[who[here], j], return_inverse=True)
+            side[here] = np.fromiter(map(schema.columns[j].value, distinct), dtype=object)[where]
+    numeric = all(isinstance(schema.columns[j], Numbers) for j in np.unique(what))
+    before, after = values.astype(np.float64) if numeric else values
+    feature = np.fromiter(schema.names, dtype=object)[what]
+    kind = np.array(["downstream", "action"], dtype=object)[results.acted[who, what].astype(int)]
+    columns = {"position": who, "feature": feature, "kind": kind, "before": before, "after": after}
+    return pd.DataFrame(columns, index=plans._labelled.index[who])

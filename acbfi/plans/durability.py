@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..models.goal import goal_of
-from ..models.model import model_of
+from ..models.meeting import model_of
 from ..models.scoring import judge_rows
 from .collection import Plans, labelled_results
 from .plan import Plan

@@ -26,8 +26,8 @@ from ..search.results import LabelledResults, Status
 from ..table.schema import Rows
 
 # %% ../../nbs/06_plans.ipynb #addef652
-class Plan:
-    "What one person can do to meet the goal, or why there is nothing."
+class _Result:
+    "The fields of a plan."
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
         self._labelled, self._results, self._problem = labelled, labelled.results, problem
@@ -89,9 +89,13 @@ class Plan:
         "The rows that the search scored, apart from any diagnosis."
         return int(self._results.evaluations[0])
 
+# %% ../../nbs/06_plans.ipynb #9522fdd9
+class _Examined(_Result):
+    "What takes the model to work out."
+
     def _with_model(self, what: str) -> tuple[Problem, Floats, Floats]:
         if self.status == "invalid_row":
-            raise ValueError(f"There is no {what}. {self.message}")
+            raise ValueError(f"There is no {what}. {PlanWording(self._labelled).message({})}")
         if self._problem is None:
             raise RuntimeError(
                 f"A stored plan has no model to compute its {what} with. Use explainer.diagnose(plan.row), "
@@ -135,6 +139,10 @@ class Plan:
     def score_without_downstream(self) -> float:
         "The score if the actions are taken but the downstream effects fail to happen."
         return score_alone(*self._with_model("score without downstream effects"))
+
+# %% ../../nbs/06_plans.ipynb #216da066
+class Plan(_Examined):
+    "What one person can do to meet the goal, or why there is nothing."
 
     @property
     def slack(self) -> str:

@@ -7,7 +7,7 @@ __all__ = ['ReasonText', 'PlanText', 'ScheduleText', 'schedule_text', 'report_va
 
 # %% ../../nbs/internals/09_plans/21_report.ipynb #1c71f9bc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -84,11 +84,13 @@ def schedule_text(problem: Problem, schedule: Schedule, horizon: int, period_nam
         values = problem.schema.values(schedule._rows[period])
         cells = [words.value(name, values[name], exact=period == last) for name in names]
         steps.append((f"After {counted(period, period_name)}" if period else "Now", cells))
+    wording = replace(schedule._wording, period_name=period_name)
+    actions = list(map(sentence, wording.action_phrases(with_rooms=True)))
     return ScheduleText(
         schedule.periods,
         counted(last, period_name),
         counted(horizon, period_name),
-        _plan_text(problem, schedule.plan),
+        PlanText(actions, wording.consequences, words.score(problem.goal, schedule.plan.score_after)),
         [capitalised(words.name(name)) for name in names],
         steps,
     )

@@ -53,13 +53,7 @@ class Schedule:
     @property
     def status(self) -> str:
         '"optimal", "found", "already_met", "infeasible", "not_found" or "invalid_row".'
-        *earlier, last = map(Status, self._results.status.tolist())
-        ruled_out = all(status == Status.infeasible for status in earlier)
-        if not earlier:
-            return last.name
-        if self.success:
-            return "optimal" if ruled_out and last != Status.found else "found"
-        return "infeasible" if ruled_out and last == Status.infeasible else "not_found"
+        return _status(self)
 
     @cached_property
     def plan(self) -> Plan:
@@ -89,13 +83,7 @@ class Schedule:
     @cached_property
     def horizons(self) -> pd.DataFrame:
         "The cheapest plan at each period, with its status, cost and score. Waiting is often cheaper."
-        if self.status == "invalid_row":
-            raise ValueError(f"There are no horizons. {self.message}")
-        timeline = replace(self._timeline, problem=self._timeline.problem.current())
-        results = period_plans(timeline, until_first=False).results
-        plans = Plans(self._labelled(results, pd.RangeIndex(len(results.status), name="period")))
-        table = plans.to_frame()[["status", "cost", "score_after"]]
-        return table.assign(actions=[plan.actions for plan in plans])
+        return _horizons(self)
 
     @cached_property
     def _wording(self) -> ScheduleWording:
@@ -116,6 +104,26 @@ class Schedule:
 
     def _repr_html_(self) -> str:
         return html(repr(self), *([self._wording.table(self._rows, self._scores)] if self.periods else []))
+
+# %% ../../nbs/internals/09_plans/12_schedule.ipynb #4367c589
+def _status(schedule: Schedule) -> str:
+    *earlier, last = map(Status, schedule._results.status.tolist())
+    ruled_out = all(status == Status.infeasible for status in earlier)
+    if not earlier:
+        return last.name
+    if schedule.success:
+        return "optimal" if ruled_out and last != Status.found else "found"
+    return "infeasible" if ruled_out and last == Status.infeasible else "not_found"
+
+
+def _horizons(schedule: Schedule) -> pd.DataFrame:
+    if schedule.status == "invalid_row":
+        raise ValueError(f"There are no horizons. {schedule.message}")
+    timeline = replace(schedule._timeline, problem=schedule._timeline.problem.current())
+    results = period_plans(timeline, until_first=False).results
+    plans = Plans(schedule._labelled(results, pd.RangeIndex(len(results.status), name="period")))
+    table = plans.to_frame()[["status", "cost", "score_after"]]
+    return table.assign(actions=[plan.actions for plan in plans])
 
 # %% ../../nbs/internals/09_plans/12_schedule.ipynb #93d370ce
 MOST_PERIODS = 1200

@@ -99,16 +99,20 @@ class ScheduleWording:
 
     def table(self, rows: Floats, scores: Floats) -> pd.DataFrame:
         "The features that change and the score, by period, as the labels have them."
-        problem, words = self.timeline.problem, self.words
-        changing = np.flatnonzero((np.abs(rows - self.results.before[0]) > 0).any(axis=0))
-        columns = [problem.schema.columns[j] for j in changing]
-        cells = [
-            [words.value(each.name, each.value(value)) for each, value in zip(columns, row, strict=True)]
-            + [words.score(problem.goal, score)]
-            for row, score in zip(rows[:, changing], scores, strict=True)
-        ]
-        names = [*(words.name(each.name) for each in columns), words.score_name(problem.goal)]
-        return pd.DataFrame(cells, pd.RangeIndex(len(rows), name=self.period_name), names)
+        return _table(self, rows, scores)
+
+# %% ../../nbs/internals/09_plans/11_schedule_wording.ipynb #8952c49c
+def _table(wording: ScheduleWording, rows: Floats, scores: Floats) -> pd.DataFrame:
+    problem, words = wording.timeline.problem, wording.words
+    changing = np.flatnonzero((np.abs(rows - wording.results.before[0]) > 0).any(axis=0))
+    columns = [problem.schema.columns[j] for j in changing]
+    cells = [
+        [words.value(each.name, each.value(value)) for each, value in zip(columns, row, strict=True)]
+        + [words.score(problem.goal, score)]
+        for row, score in zip(rows[:, changing], scores, strict=True)
+    ]
+    names = [*(words.name(each.name) for each in columns), words.score_name(problem.goal)]
+    return pd.DataFrame(cells, pd.RangeIndex(len(rows), name=wording.period_name), names)
 
 # %% ../../nbs/internals/09_plans/11_schedule_wording.ipynb #04b683a6
 _MOST_STAGES = 4  # That a sentence lists

@@ -166,7 +166,7 @@ def interaction_graph(
     key(ax, handles.values())
     return ax
 
-
+# %% ../../nbs/internals/12_plots/02_effects.ipynb #cd46f5b9
 def interaction_heatmap(
     diagnosis: Diagnosis,  # Or the result of `diagnose_many`
     ax: Axes | None = None,

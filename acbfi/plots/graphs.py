@@ -87,7 +87,7 @@ def _words_of(source: Plan | Explainer | SCM | Domain) -> Words:
     scm = source.scm if isinstance(source, Explainer) else source
     return scm.propagator.features.words if hasattr(scm, "propagator") else Words()
 
-
+# %% ../../nbs/internals/12_plots/04_graphs.ipynb #9070810b
 def _kept(
     boxes: Mapping[Name, Box], edges: Sequence[Edge], first: Sequence[Name], top: int
 ) -> dict[Name, Box]:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from .._util.text import capitalised, counted
 from ..plans.schedule import Schedule
 from .canvas import BLUE, FONT, GREY, INK, canvas, expect, heading, key, literal
-from .plans import _cutoffs, _format_scores, _score_name
+from .plans import format_scores, marked_scores, score_title
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/12_plots/06_schedules.ipynb #2f79b9c1
@@ -49,16 +49,16 @@ def _draw_scores(ax: Axes, schedule: Schedule, style: dict[str, Any]) -> list[An
     if schedule.success:
         ends = [len(scores) - 1], scores[-1:]
         handles += ax.plot(*ends, "*", color="white", mec=INK, ms=14, label="goal met", zorder=4)
-    for cutoff in _cutoffs(problem):
+    for cutoff in marked_scores(problem):
         label = f"cut-off {literal(problem.features.words.score(problem.goal, cutoff, exact=True))}"
         handles.append(ax.axhline(cutoff, color=INK, linestyle="--", linewidth=1, label=label))
     ax.margins(y=0.12)
     ax.locator_params(axis="y", nbins=4)
-    _format_scores(ax.yaxis, problem)
-    ax.set_title(_score_name(problem), fontsize=FONT, loc="left", pad=3)
+    format_scores(ax.yaxis, problem)
+    ax.set_title(score_title(problem), fontsize=FONT, loc="left", pad=3)
     return handles
 
-
+# %% ../../nbs/internals/12_plots/06_schedules.ipynb #e5019051
 def _draw_path(ax: Axes, schedule: Schedule, j: int, style: dict[str, Any]) -> None:
     problem, values, waiting = (
         schedule._timeline.problem,

@@ -18,7 +18,8 @@ from .._util.programs import compile_terms, values
 from .._util.terms import Term
 from ..models.parsed import ParsedModel
 from ..table.columns import Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/05_scm/01_forms.ipynb #92736d4f

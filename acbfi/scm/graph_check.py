@@ -23,7 +23,8 @@ from .forms import design_of
 from .mechanisms import fit_mechanism
 from .propagation import Propagator
 from ..table.columns import Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 
 # %% ../../nbs/internals/05_scm/06_graph_check.ipynb #916e0046
 _FOLDS = 5

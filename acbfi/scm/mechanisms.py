@@ -33,7 +33,8 @@ from acbfi.scm.forms import (
 )
 from ..table.binding import bind
 from ..table.columns import Numbers
-from ..table.features import Feature, Features
+from ..table.feature import Feature
+from ..table.features import Features
 
 # %% ../../nbs/internals/05_scm/03_mechanisms.ipynb #e54cd82b
 _DECISIVE = 0.5  # Of the line's median error

@@ -16,8 +16,9 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, kernel_ready
 from .._util.kernels import inner_kernel, kernel
 from .._util.references import by_reference
-from .following import IN_PYTHON, ROOT, GraphArrays, follow, graph_arrays
+from .following import follow
 from .forms import Custom, Mechanism
+from .graph_arrays import IN_PYTHON, ROOT, GraphArrays, graph_arrays
 from .levels import follow_custom
 from ..table.features import Features
 from ..table.schema import Schema

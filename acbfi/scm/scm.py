@@ -69,11 +69,7 @@ class SCM:
 
     def noise(self, rows: Any) -> pd.DataFrame:
         "How far each numeric child lies from what its parents predict."
-        read, gaps = self._read(rows), {}
-        for j, mechanism in self.propagator.mechanisms.items():
-            if not len(mechanism.levels):
-                gaps[read.schema.names[j]] = read.X[:, j] - mechanism.predict(read.schema, read.X)
-        return pd.DataFrame(gaps, index=read.index)
+        return _noise(self, rows)
 
     def counterfactual(
         self,
@@ -108,3 +104,11 @@ class SCM:
 
     def __repr__(self) -> str:
         return f"SCM({', '.join(f'{parent} → {child}' for parent, child in self.edges)})"
+
+# %% ../../nbs/02_scm.ipynb #c05fe9a0
+def _noise(scm: SCM, rows: Any) -> pd.DataFrame:
+    read, gaps = scm._read(rows), {}
+    for j, mechanism in scm.propagator.mechanisms.items():
+        if not len(mechanism.levels):
+            gaps[read.schema.names[j]] = read.X[:, j] - mechanism.predict(read.schema, read.X)
+    return pd.DataFrame(gaps, index=read.index)

@@ -19,7 +19,9 @@ from ..models.model import Verdict
 from ..problem import Problem
 from .acceptance import assess
 from ..table.columns import Numbers
-from ..table.features import Feature, Features, window
+from ..table.feature import Feature
+from ..table.features import Features
+from ..table.limits import window
 
 # %% ../../nbs/internals/08_search/07_hints.ipynb #4a94f2ec
 _VALUES = 8  # Tried per lever
@@ -127,7 +129,7 @@ def _climb(problem: Problem, X: Floats) -> list[Floats]:
     swapped = _best_step(problem, X, path[max(len(path) - 3, 0)], suspects, beyond)
     return [best, further, swapped, path[-1]]
 
-
+# %% ../../nbs/internals/08_search/07_hints.ipynb #83ee1bc0
 def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
     features, acted = problem.features, np.flatnonzero(~np.isnan(actions)).tolist()
     for j in acted:

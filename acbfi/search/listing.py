@@ -13,7 +13,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import kernel
 from ..problem import Problem
-from ..table.features import window
+from ..table.limits import window
 
 # %% ../../nbs/internals/08_search/07_listing.ipynb #a349a79c
 MOST_PLANS = 10_000

@@ -13,7 +13,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints
 from .timeline import Timeline
 from ..table.columns import Numbers
-from ..table.features import Feature
+from ..table.feature import Feature
 
 # %% ../../nbs/internals/08_search/12_pacing.ipynb #d4850e4a
 _ROUNDING = 1e-9
@@ -58,7 +58,7 @@ def _earliest_stops(lever: _Lever) -> Ints:
     "For each stop, the first from which it can be reached in one period."
     return np.searchsorted(lever.furthest, lever.stops)
 
-
+# %% ../../nbs/internals/08_search/12_pacing.ipynb #029be485
 def _advanced(reached: Flags, axis: int, lever: _Lever, period: int) -> Flags:
     "The states that follow from those `reached`, when `lever` moves in the period that ends at `period`."
     counts = np.moveaxis(reached, axis, -1).cumsum(axis=-1)

@@ -94,7 +94,7 @@ def with_overshoots(problem: Problem, X: Floats, A: Floats, met: Flags) -> Flags
         )
     return survives
 
-
+# %% ../../nbs/internals/08_search/03_rounds.ipynb #e90e6783
 def _answer(problem: Problem, X: Floats, A: Floats) -> Tried:
     Y, cost = problem.apply(X, A)
     tried = Tried(A, cost, np.full(len(A), np.nan), np.zeros(len(A), bool), np.full(len(A), 1e-300))

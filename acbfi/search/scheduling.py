@@ -93,7 +93,7 @@ def _with_path(
     none.note[0] = NO_PATH
     return none, None
 
-
+# %% ../../nbs/internals/08_search/13_scheduling.ipynb #b2c70e74
 def _results_of(problem: Problem, cheapest: ResultArrays, actions: Floats, status: Status) -> ResultArrays:
     assessed, results = assess(problem, cheapest.before, actions[None]), cheapest.take([0])
     results.after[:], results.acted[:], results.status[0] = assessed.after, ~np.isnan(actions), status

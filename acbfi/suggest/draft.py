@@ -21,7 +21,7 @@ from .._util.text import html, in_full
 from ..domain.domain import Domain
 from ..domain.lever import Lever
 
-# %% ../../nbs/internals/13_suggest/04_draft.ipynb #96fc4238
+# %% ../../nbs/internals/13_suggest/04_draft.ipynb #d36bae7e
 EVIDENCE = ["kind", "feature", "suggestion", "rows", "evidence"]
 _TO_REVIEW = "A draft to review."
 _REVIEWED = "The evidence for the suggestions that were kept."
@@ -33,7 +33,7 @@ def as_text(values: Iterable[Any]) -> str:
     "Codes or columns, as the evidence lists them. A code reads the same as -9 and as -9.0."
     return ", ".join(map(in_full, values))
 
-
+# %% ../../nbs/internals/13_suggest/04_draft.ipynb #96fc4238
 @dataclass(frozen=True, eq=False, repr=False)
 class Draft(Domain):
     "A domain that was suggested by the data."
@@ -52,23 +52,8 @@ class Draft(Domain):
             object.__setattr__(self, "levers", levers)
         super().__post_init__()
         claims = self.evidence[["kind", "feature", "suggestion"]].itertuples(index=False)
-        kept = [row for row, claim in enumerate(claims) if self._still_says(*claim)]
+        kept = [row for row, claim in enumerate(claims) if _still_says(self, *claim)]
         object.__setattr__(self, "evidence", self.evidence.iloc[kept].reset_index(drop=True))
-
-    def _still_says(self, kind: str, name: Name, suggestion: str) -> bool:
-        lever = self.levers.get(name, Lever())
-        match kind:
-            case "formula":
-                return self.formulas.get(name) == suggestion
-            case "rule":
-                return suggestion in self.rules
-            case "one_hot" | "thermometer":
-                return as_text(getattr(self, kind).get(name, ())) == suggestion
-            case "codes":
-                return set(suggestion.split(", ")) <= set(map(in_full, lever.codes or ()))
-            case "direction":
-                return lever.direction == suggestion
-        return True  # a trend sets nothing, so it can't be struck out
 
     def _may_be_set(self, name: Name) -> bool:
         names = {name, *self.thermometer.get(name, ())}
@@ -122,3 +107,19 @@ class Draft(Domain):
                 self.evidence if len(self.evidence) else "Nothing was found.",
                 *self._ending(),
             )
+
+# %% ../../nbs/internals/13_suggest/04_draft.ipynb #fec857d2
+def _still_says(draft: Draft, kind: str, name: Name, suggestion: str) -> bool:
+    lever = draft.levers.get(name, Lever())
+    match kind:
+        case "formula":
+            return draft.formulas.get(name) == suggestion
+        case "rule":
+            return suggestion in draft.rules
+        case "one_hot" | "thermometer":
+            return as_text(getattr(draft, kind).get(name, ())) == suggestion
+        case "codes":
+            return set(suggestion.split(", ")) <= set(map(in_full, lever.codes or ()))
+        case "direction":
+            return lever.direction == suggestion
+    return True  # a trend sets nothing, so it can't be struck out

@@ -89,7 +89,7 @@ class Formula:
         allowed = data.rounding[:, self.target] + (1e-6 * np.abs(value) if exact_inputs else doubt)
         return int((np.abs(value - data.X[:, self.target]) > allowed).sum())
 
-
+# %% ../../nbs/internals/13_suggest/02_relations.ipynb #d7bebe57
 def _with_factor(formula: Formula, data: Rounded) -> Formula:
     "The product `formula`, with the shortest constant that fits as well as any."
     value, target = formula.compute(data.X, data.slack)[0], data.X[:, formula.target]

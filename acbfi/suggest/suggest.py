@@ -25,7 +25,7 @@ from ..domain.expressions import parse_expression
 from ..domain.lever import Lever
 from ..models.categorical import encoded_as_categories
 from ..models.goal import goal_of
-from ..models.model import labels_of
+from ..models.meeting import labels_of
 from ..models.trial import trial_rows
 from ..problem import build_problem
 from .draft import EVIDENCE, Draft, as_text
@@ -77,7 +77,7 @@ def _assumptions(features: Features, X: Floats) -> Iterator[Finding]:
             evidence = f"They fill {counted(int(coded.sum()), 'row')}, and the rest lie from {low} to {high}."
             yield Finding("codes", feature.name, codes, rows, evidence)
 
-
+# %% ../../nbs/internals/13_suggest/05_suggest.ipynb #8117d35b
 def _relations(features: Features, X: Floats, sample: Floats) -> Iterator[Finding]:
     numeric = [j for j, feature in enumerate(features.each) if feature.kind in ("number", "integer")]
     if len(numeric) > MAX_NUMERIC:

@@ -19,7 +19,8 @@ from .._util.programs import compile_terms, values
 from .._util.terms import Term, constant, operation, reading
 from ..domain.expressions import Expression, parse_expression
 from .columns import MAX_CATEGORIES, Dummies, Numbers
-from .features import Feature, Features
+from .feature import Feature
+from .features import Features
 
 # %% ../../nbs/internals/03_table/08_binding.ipynb #fab0f72f
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class _Search:
         self.x, where = np.unique(np.append(self.x, x[inside]), return_index=True)
         self.z = np.append(self.z, z[inside])[where]
 
-
+# %% ../../../nbs/internals/04_models/09_mappings/02_crossings.ipynb #03b5367e
 def crossings(
     prober: Prober,
     schema: Schema,

@@ -21,7 +21,8 @@ from ..preprocessing import Preprocessing, Prober
 from ..steps.actions import Gaps, Route, Shape
 from ..steps.tracing import Stop, Trail
 from ...table.columns import Numbers
-from ...table.features import Feature, Features
+from ...table.feature import Feature
+from ...table.features import Features
 
 # %% ../../../nbs/internals/04_models/09_mappings/03_learning.ipynb #2c8c38e5
 Pieces: TypeAlias = tuple[Floats, Floats]  # Their first values, and their last

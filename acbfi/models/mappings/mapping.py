@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints
 from ...table.columns import Column, Numbers
-from ...table.features import Feature
+from ...table.feature import Feature
 
 # %% ../../../nbs/internals/04_models/09_mappings/01_mapping.ipynb #27cd24ee
 FAR = 1e15  # Numbers are understood this far out. Near the largest floats, scalers and powers overflow

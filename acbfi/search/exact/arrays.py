@@ -17,7 +17,7 @@ from ..._util.programs import Programs, compile_terms
 from ..._util.terms import Term, reading
 from ...models.margins import Margin, joined_trees
 from ...problem import Problem
-from ...scm.following import GraphArrays, is_linear
+from ...scm.graph_arrays import GraphArrays, is_linear
 from ...scm.propagation import Propagator
 from .smooth_arrays import SmoothArrays, smooth_arrays
 
@@ -136,7 +136,7 @@ def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
         trees, smooth = span[1], smooth + (part >= 0)
     return np.array(records, _SUM)
 
-
+# %% ../../../nbs/internals/08_search/06_exact/01_arrays.ipynb #9c349e63
 def _laid_out(problem: Problem) -> SearchArrays:
     propagator, d = problem.propagator, len(problem.features.each)
     conditions, sums, programs, reads = _conditions(problem)

@@ -234,7 +234,7 @@ def _try_corner(search: BoxSearch, space: Any, axes: Any, box: Ints, size: int) 
         state.dropped_tie_cost = state.budget = objective
     return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, whole_box) == FAILS
 
-
+# %% ../../../nbs/internals/08_search/06_exact/08_boxes.ipynb #26225319
 @inlined_kernel
 def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
     "Find the cheapest values for the first `size` chosen moves. The first pending box must be filled in."

@@ -177,7 +177,7 @@ def _priced(
         reached, spent = reached + gains[move], spent + spends[move]
     return reached + price * spent, spent
 
-
+# %% ../../../nbs/internals/08_search/06_exact/09_gains.ipynb #41e48d7f
 @inner_kernel
 def slope_gains(
     arrays: SearchArrays,

@@ -20,7 +20,7 @@ from ...scm.propagation import propagate_feature
 from .arrays import SearchArrays
 from .points import SURE, PersonArrays, condition_range, rate_point, set_sum
 from .smooth import bound_smooth
-from ...table.features import SINGLE, WHOLE
+from ...table.limits import SINGLE, WHOLE
 
 # %% ../../../nbs/internals/08_search/06_exact/05_holding.ipynb #495d4209
 HOLDS, FAILS, UNDECIDED = range(3)

@@ -16,7 +16,7 @@ from ...scm.following import follow
 from ...scm.propagation import charge
 from .arrays import SearchArrays
 from .points import PersonArrays
-from ...table.features import SINGLE, WHOLE, window
+from ...table.limits import SINGLE, WHOLE, window
 
 # %% ../../../nbs/internals/08_search/06_exact/04_moves.ipynb #7ad5e834
 MOVE = np.dtype(

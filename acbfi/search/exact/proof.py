@@ -84,7 +84,7 @@ def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
             growth, state.pause_at = _GROWTH, state.work_limit
         ceiling = growth * max(state.proved, first) if state.proved < _HIGHEST_CEILING * first else np.inf
 
-
+# %% ../../../nbs/07_exact_search.ipynb #41cf941e
 class _People(NamedTuple):
     "What the search reads and writes for each person."
 

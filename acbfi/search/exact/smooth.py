@@ -173,7 +173,7 @@ def _radial_terms(smooth: SmoothArrays, p: int, columns: Any, terms: Floats) -> 
         value += terms[i]
     return value
 
-
+# %% ../../../nbs/internals/08_search/06_exact/02_smooth.ipynb #fbf4a7e2
 @inner_kernel
 def _bound_radial(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tuple[float, float]:
     "The value at the centre, and how far `sign` × it can curve up. Each column's `slope` is filled in."

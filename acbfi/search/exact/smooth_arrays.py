@@ -65,7 +65,7 @@ def _input_record(each: Any, store: Any) -> tuple[int, ...]:
     places = map(store, (each.outputs, each.gap, each.values, each.table, line))
     return len(each.outputs), len(each.values), straight, *places
 
-
+# %% ../../../nbs/internals/08_search/06_exact/00_smooth_arrays.ipynb #2d6bdd37
 def _work(part: Any, widths: list[int]) -> int:
     "About how many leaves could be looked at in the time of one bound."
     if hasattr(part, "centres"):

@@ -53,7 +53,7 @@ def shrunk(ladders: Any, plan: Ints, drafts: Ints, count: int) -> int:
                 drafts[row, j], count = _changed(plan[j], -share), row + 1
     return count
 
-
+# %% ../../../nbs/internals/08_search/05_general/02_moves.ipynb #5a3d2893
 @inner_kernel
 def nudged(ladders: Any, plan: Ints, home_in: bool, drafts: Ints, count: int) -> int:
     "The nudges and trades of `plan`."

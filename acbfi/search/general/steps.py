@@ -12,7 +12,8 @@ import numpy as np
 
 from ..._util.arrays import Floats, Ints, kernel_ready
 from ..._util.kernels import count_upto, inner_kernel, kernel
-from ...table.features import Features, window
+from ...table.features import Features
+from ...table.limits import window
 
 # %% ../../../nbs/internals/08_search/05_general/01_steps.ipynb #9b978e4e
 _LADDER = np.dtype(

@@ -65,7 +65,7 @@ def _write_actions(ladders: Any, grid: Floats, draft: Ints, actions: Floats) -> 
             actions[j], key = value_at(ladders[j], grid, draft[j]), _mixed(_mixed(key, j), draft[j])
     return key
 
-
+# %% ../../../nbs/internals/08_search/05_general/03_trials.ipynb #9d744bbe
 @kernel
 def _sift(
     ladders: Any, grid: Floats, budgets: Floats, penalty: float, most_levers: int, drafted: Ints,
