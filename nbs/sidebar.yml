@@ -26,12 +26,12 @@ website:
             contents: internals/03_table/*.ipynb
           - section: Models
             contents: internals/04_models/*.ipynb
-          - section: Reading each family
-            contents: internals/04_models/06_readers/*.ipynb
           - section: Preprocessing steps
-            contents: internals/04_models/07_steps/*.ipynb
+            contents: internals/04_models/11_steps/*.ipynb
           - section: Mappings
-            contents: internals/04_models/09_mappings/*.ipynb
+            contents: internals/04_models/13_mappings/*.ipynb
+          - section: Reading each family
+            contents: internals/04_models/18_readers/*.ipynb
           - section: The causal model
             contents: internals/05_scm/*.ipynb
           - section: The problem
@@ -40,10 +40,10 @@ website:
             contents: internals/07_diagnosis/*.ipynb
           - section: Searching
             contents: internals/08_search/*.ipynb
-          - section: The general search
-            contents: internals/08_search/05_general/*.ipynb
           - section: The exact search
-            contents: internals/08_search/06_exact/*.ipynb
+            contents: internals/08_search/02_exact/*.ipynb
+          - section: The general search
+            contents: internals/08_search/10_general/*.ipynb
           - section: Plans
             contents: internals/09_plans/*.ipynb
           - section: Datasets
