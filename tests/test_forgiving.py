@@ -195,3 +195,15 @@ def test_a_model_that_cant_be_read_is_sampled_and_not_proved(method):
 def test_bad_settings(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Explainer(lambda rows: rows.a, pd.DataFrame({"a": range(9)}), desired=(5, None), **option)
+
+
+@pytest.mark.parametrize("most", [None, 50])
+def test_a_move_that_only_an_overshoot_needs(most):
+    """Past 90, `a` needs `b` as well. No affordable plan goes so far, but an overshoot does."""
+    X = pd.MultiIndex.from_product([range(101), range(21), range(0, 21, 2)], names=list("abc")).to_frame(
+        index=False
+    )
+    tree = DecisionTreeClassifier().fit(X, (X.a >= 30) & ((X.a <= 90) | (X.b >= 11)) | (X.c >= 14))
+    domain = Domain(immutable=[], levers={"a": Lever(max_change=most)})
+    plan = Explainer(tree, X, domain, desired=True, tolerance=np.inf).prescribe({"a": 0, "b": 10, "c": 0})
+    assert (plan.status, plan.actions) == ("optimal", {"a": 30, "b": 11})

@@ -3,7 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever
@@ -89,3 +93,45 @@ def test_weights_of_any_size_keep_the_proof(weight):
         domain = Domain(immutable=[], levers=dict.fromkeys(X, Lever(weight=each)))
         plans.append(Explainer(model, X, domain, desired=1, lever_penalty=0).prescribe_many(rows).to_frame())
     assert (plans[1].status == "optimal").all() and np.allclose(plans[1].cost / weight, plans[0].cost)
+
+
+def test_rows_that_the_model_fails_to_score_prove_nothing():
+    def service(rows):
+        if (rows.a >= 10).any() and service.down:
+            raise TimeoutError
+        return rows.a
+
+    service.down = False
+    explainer = Explainer(service, pd.DataFrame({"a": range(20)}), Domain(immutable=[]), desired=(10, None))
+    assert explainer.prescribe({"a": 0}).status == "optimal"
+    service.down = True
+    assert explainer.prescribe({"a": 0}).status == "not_found"
+
+
+def test_a_formula_with_no_bound_behind_a_linear_edge():
+    """The ratio can be any size, so a gain that is out by one rounding is out by a great deal."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {name: rng.integers(*ends, 300) for name, ends in {"a": (1, 20), "b": (1, 9), "e": (0, 20)}.items()}
+    )
+    data = data.eval("ratio = a / b").assign(c=lambda rows: rows.ratio + rng.normal(size=300))
+    model = LinearRegression().fit(data, 0.401 * (0.2 * data.e + data.c))
+    model.coef_, model.intercept_ = np.array([0, 0, 0.2 * 0.401, 0, 0.401]), 0.0
+    levers = {"b": Lever(low=0, step=1), "c": Lever(weight=0.023), "e": Lever(weight=2)}
+    domain = Domain([("ratio", "c")], ["a"], ["c"], levers, {"c": "linear"}, formulas={"ratio": "a / b"})
+    plan = Explainer(model, data, domain, desired=(5.5 * 0.401, None)).prescribe(
+        {"a": 6, "b": 2, "e": 0, "ratio": 3, "c": 3}
+    )
+    assert (plan.status, plan.actions) == ("optimal", {"b": 1})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_value_that_a_childs_mechanism_has_never_seen():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"k": rng.choice([1, 2, 4, 5, 9], 500)}).assign(
+        c=lambda rows: 30 * (rows.k == 9) + rng.normal(size=500)
+    )
+    encode = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["k"]), remainder="passthrough")
+    model = make_pipeline(encode, LinearRegression()).fit(data, data.c)
+    explainer = Explainer(model, data, Domain([("k", "c")], [], ["c"]), desired=(3, None))
+    assert explainer.prescribe({"k": 1, "c": 0}, levers={"k": Lever(values=[2, 3, 4])}).actions == {"k": 3}

@@ -49,15 +49,19 @@ def kernel(function: _Function, **when_cached: Any) -> _Function:
     options = _OPTIONS | when_cached if cached else _OPTIONS
     function.__qualname__ += f"_{_fingerprint(function, options)}"
     try:
-        compiled = numba.njit(cache=cached, **options)(function)
+        compiled = numba.njit(**{"cache": cached, **options})(function)
     except RuntimeError:  # nowhere to write
-        compiled = numba.njit(**options)(function)
+        compiled = numba.njit(**{**options, "cache": False})(function)
     return cast(_Function, compiled)
+
+
+# Its callers' cache holds its code. An entry of its own would be one more for processes to race over.
+_INNER = {"no_cpython_wrapper": True, "cache": False}
 
 
 def inner_kernel(function: _Function) -> _Function:
     "A kernel that, outside its own notebook, only kernels may call. With no way in from Python, it compiles sooner."
-    return kernel(function, no_cpython_wrapper=True)
+    return kernel(function, **_INNER)
 
 
 # As an argument, a plain `True` would have its own copy of the kernel compiled.
@@ -76,7 +80,7 @@ def inlined_kernel(function: _Function) -> _Function:
 
 def vector_kernel(function: _Function) -> _Function:
     "An inner kernel whose sums may be added up in any order, and so several terms at once."
-    return kernel(function, no_cpython_wrapper=True, fastmath={"reassoc", "contract"})
+    return kernel(function, **_INNER, fastmath={"reassoc", "contract"})
 
 # %% ../../nbs/internals/01_util/05_kernels.ipynb #a44ebb72
 @kernel

@@ -136,13 +136,13 @@ class Identity:
     "What tells one fitted model from another."
 
     name: str  # Of its class, or of the function
-    basis: str  # "content" or "answers"
+    basis: str  # "content" or "answers"; "unknown" if it refused to answer
     fingerprint: str
     rows: str | None = None  # For answers, a digest of the rows that it was asked about
 
     def differs(self, other: "Identity") -> bool | None:
         "Whether the two are different models, or `None` if their fingerprints can't be compared."
-        if (self.basis, self.rows) != (other.basis, other.rows):
+        if self.basis == "unknown" or (self.basis, self.rows) != (other.basis, other.rows):
             return None
         return self.fingerprint != other.fingerprint
 
@@ -159,7 +159,10 @@ def rows_digest(rows: pd.DataFrame) -> str:
 
 def identity_by_answers(model: Model, rows: pd.DataFrame, digest: str) -> Identity:
     "The identity of `model`, from its answers for `rows`, whose digest is `digest`."
-    answers = model.ask(model.output, rows)
+    try:
+        answers = model.ask(model.output, rows)
+    except Exception:  # it may still answer for the people in hand, whose plans mustn't be lost for this
+        return Identity(_name_of(model.estimator), "unknown", "")
     with np.errstate(over="ignore"):
         answers = answers.astype(np.float32) if answers.dtype.kind in "biuf" else answers.astype(str)
     return Identity(_name_of(model.estimator), "answers", digest_of(_pieces(answers)), digest)

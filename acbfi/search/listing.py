@@ -12,6 +12,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import kernel
+from ..conditions import together
 from ..problem import Problem
 from ..table.limits import window
 
@@ -89,10 +90,16 @@ def _score(problem: Problem, X: Floats, budgets: Floats, plans: dict[int, _Plans
     objective = cost + penalties
     rows = np.flatnonzero(objective < budgets[who])
     listing.evaluations[:] += np.bincount(who[rows], minlength=len(X))
-    rows = rows[problem.judge(Y.take(rows, axis=0), before=before.take(rows, axis=0)).met]
+    before, Y = before.take(rows, axis=0), Y.take(rows, axis=0)
+    verdicts = [aim.judge(problem.schema, before, Y) for aim in problem.aims]
+    refused = rows[np.isnan([verdict.score for verdict in verdicts]).any(axis=0)]
+    rows = rows[together(verdicts).met]
     rows = rows[np.argsort(objective[rows], kind="stable")]
     people, best = np.unique(who[rows], return_index=True)
     listing.complete[list(plans)], listing.actions[people] = True, A[rows[best]]
+    least = budgets.copy()
+    least[people] = objective[rows[best]]
+    listing.complete[who[refused[objective[refused] < least[who[refused]]]]] = False  # it might have held
 
 
 def try_cheaper_plans(problem: Problem, X: Floats, objectives: Floats, most: int = MOST_PLANS) -> Listing:

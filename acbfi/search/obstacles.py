@@ -72,4 +72,8 @@ def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
             map(len, features.moves(j, x[j]))
         ):
             notes += [f"No plan may set {name}.", *feature.assumptions]
+        elif features.limits["flat"][j] and problem.propagator.followers[j]:
+            notes.append(
+                f"No plan holds {name} as it is against the other actions, but what_if can try that."
+            )
     return notes

@@ -26,7 +26,7 @@ _AXIS = np.dtype(
     [(name, "f8") for name in ("low", "high", "near", "rate", "slope")]
     + [(name, "i8") for name in ("mover", "feature", "action")]  # `action` is a place in `chosen`, or -1
 )
-_SPAN = np.dtype([(name, "i8") for name in ("start", "stop", "write_at")])
+_SPAN = np.dtype([(name, "i8") for name in ("start", "stop", "write_at", "failed")])
 _SUM_BOUND = np.dtype([("near", "f8"), ("most", "f8")])
 _PULL = np.dtype([("strength", "f8"), ("moment", "f8")])
 
@@ -39,7 +39,8 @@ class BoxWorkspace(NamedTuple):
     lists: Ints  # Lists of leaves, end to end
     axes: Any
     ranges: Ints  # By pending box and move: the first and last place in the grid
-    spans: Any  # By pending box: where its parent's leaves are in `lists`, and where to put its own
+    spans: Any  # By pending box: where its parent's leaves are in `lists`, and where to put its own;
+    # and the condition that its corner is known to fail, or -1
     settled: Floats  # By pending box and sum: the trees that are constant in it
     sums: Any  # By sum: its value at the nearest point, and the most in the box
     pulls: Any  # By sum and axis: how much lies beyond the nearest point, and that weighted by where

@@ -92,7 +92,9 @@ def _choose_split(
 
 
 @inner_kernel
-def _push_halves(boxes: BoxWorkspace, top: int, size: int, action: int, middle: int, stop: int) -> None:
+def _push_halves(
+    boxes: BoxWorkspace, top: int, size: int, action: int, middle: int, stop: int, failed: int
+) -> None:
     "Replace pending box `top` with its far half, and put its near half above."
     far, near = boxes.spans[top], boxes.spans[top + 1]
     for k in range(size):
@@ -105,6 +107,7 @@ def _push_halves(boxes: BoxWorkspace, top: int, size: int, action: int, middle: 
     # Both read this box's list. The far half, being the last to need it, overwrites it.
     near.start, near.stop, near.write_at = far.write_at, stop, stop
     far.start, far.stop = far.write_at, stop
+    near.failed, far.failed = failed, -1  # the near half has this box's corner
     lower, upper = (top + 1, top) if goes_up(boxes.chosen[action]) else (top, top + 1)
     boxes.ranges[lower, action, 1], boxes.ranges[upper, action, 0] = middle - 1, middle
 
@@ -244,7 +247,7 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
         boxes.axes[: lay_axes(arrays, person, boxes, size)],
         size * arrays.penalty,
     )
-    pending, is_first = 1, True
+    pending, is_first, boxes.spans[0].failed = 1, True, -1
     while pending and may_go_on(person):
         top = pending = pending - 1
         box, span = boxes.ranges[top], boxes.spans[top]
@@ -265,8 +268,8 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
             set_sum(arrays, person, g, -np.inf, bound.most)
         if stop < 0 or not may_hold(arrays, person, FALSE):
             continue
-        (neediest, near_may_hold), failed = _neediest_sum(arrays, person, boxes), -1
-        if near_may_hold:
+        (neediest, near_may_hold), failed = _neediest_sum(arrays, person, boxes), span.failed
+        if near_may_hold and failed < 0:
             failed, all_fail = _try_corner(search, space, axes, box, size)
             if all_fail or not least < state.budget - arrays.slack:
                 continue
@@ -276,5 +279,5 @@ def search_boxes(search: BoxSearch, space: Any, size: int) -> None:
                 continue
         action, middle = _choose_split(arrays, boxes, axes, box, neediest, failed)
         if action >= 0:
-            _push_halves(boxes, top, size, action, middle, stop)
+            _push_halves(boxes, top, size, action, middle, stop, failed)
             pending = top + 2

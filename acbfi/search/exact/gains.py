@@ -156,12 +156,13 @@ def _priced(
     gains, options = stack.gains[depth, g], stack.options[depth, : stack.frames[depth].options]
     reached = trace_flows(arrays, person, moves, arrays.slopes[g], price)
     for number, move in enumerate(moves):
-        m, distance = mover_of(number), move.far if move.gain > price * move.cost else move.near
+        m, worth = mover_of(number), move.gain - price * move.cost
+        distance = move.far if worth > 0 else move.near
         fee = (
             move.least_cost if arrays.graph.limits[arrays.movers[m]].flat and move.first <= move.last else 0.0
         )
         spends[number] = move.cost * distance + fee
-        gains[number] = move.gain * distance - price * spends[number]
+        gains[number] = worth * distance - price * fee  # in this form, a huge distance can't turn its sign
         if arrays.follows[m] and not arrays.linear[m]:  # it needs no move
             reached, spent, gains[number], spends[number] = (
                 reached + gains[number],

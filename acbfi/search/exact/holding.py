@@ -104,7 +104,7 @@ def _propagate_cell(
     arrays: SearchArrays, person: PersonArrays, space: HoldingWorkspace, cell: Floats
 ) -> tuple[bool, bool]:
     "Push `cell` through the graph. Whether it has any point, and whether some may not be allowed."
-    # A doubtful cell is only ever halved, so one with a follower's cut in it has no such points to lose.
+    # A doubtful cell is split only on its actions, so narrowing a follower here never hides a point that isn't allowed.
     doubtful = False
     for m, j in enumerate(arrays.movers):
         if np.isnan(person.known[j]):

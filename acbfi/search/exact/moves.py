@@ -134,9 +134,8 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
         hull[move_of(m, False)], hull[move_of(m, True)] = -np.inf, np.inf
     for turn in range(_TIGHTENINGS if arrays.has_flows and budget < np.inf else 1):
         allowance = trace_flows(arrays, person, moves, arrays.no_slopes, np.float64(1))
-        _narrow_hull(
-            arrays, person, moves, hull, max(budget, 0.0) + (allowance if turn else 0.0)
-        )  # none pass at first
+        allowance = allowance if turn else 0.0  # no flow passes on the first turn, so none is rounded
+        _narrow_hull(arrays, person, moves, hull, max(budget, 0.0) + allowance)
     for number, move in enumerate(moves):
         m, up = mover_of(number), goes_up(number)
         if move.first <= move.last:

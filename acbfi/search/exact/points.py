@@ -23,7 +23,10 @@ STATE = np.dtype(
     [
         ("budget", "f8"),  # The objective to beat
         ("proved", "f8"),  # Every plan under this objective has been considered
-        ("dropped_tie_cost", "f8"),  # The cheapest near tie that there was no room for
+        (
+            "dropped_tie_cost",
+            "f8",
+        ),  # The cheapest near tie that there was no room for, or undecided overshoot
         ("pause_at", "i8"),  # The work at which this pass gives up
         *[(name, "i8") for name in ("work", "work_limit", "points", "needs_more_memory", "must_restart")],
     ]

@@ -122,7 +122,7 @@ def _filter_leaves(
         stop += np.uint64(
             (entries[i].rank == rank) | ((entries[i].rank > rank) & (entries[i].missing < left))
         )
-    for place in range(start, stop):
+    for place in range(start, stop):  # so far the new list holds places in the old one
         leaf, entry = lists[lists[place]], entries[lists[place]]
         low, high, needed = (
             ends[leaf, move_of(piece.mover, False)],
@@ -163,6 +163,7 @@ def _first_frame(
     boxes: BoxWorkspace,
     stack: SetStack,
     size: int,
+    overshoots: bool,
 ) -> None:
     "Collect the leaves, and list the moves that could matter."
     state, frame = person.state[0], stack.frames[0]
@@ -180,7 +181,7 @@ def _first_frame(
         stack.settled[0, g] = settled
     for number, move in enumerate(reach.moves):
         if move.least_cost < np.inf and (
-            move.needed or _matters_beyond_leaves(arrays, person, mover_of(number))
+            move.needed or overshoots or _matters_beyond_leaves(arrays, person, mover_of(number))
         ):
             stack.options[0, frame.options], frame.options = number, frame.options + 1
 
@@ -222,7 +223,7 @@ def search_sets(search: BoxSearch, stack: SetStack, space: Any, size: int) -> No
     arrays, person, reach, boxes = search.arrays, search.person, search.reach, search.boxes
     state, grid, is_new = person.state[0], arrays.grid, True
     depth: Any = np.int64(0)  # a plain 0 would have its own copy of each kernel compiled
-    _first_frame(arrays, person, reach, boxes, stack, size)
+    _first_frame(arrays, person, reach, boxes, stack, size, space is not None)
     while depth >= 0 and may_go_on(person):
         # A complete set is opened only for its flows, which the boxes can't see.
         opens = is_new and (depth < size or arrays.has_flows and arrays.has_slopes)
