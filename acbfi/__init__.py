@@ -23,7 +23,7 @@ from .plans.schedule import Schedule, Schedules
 from .scm.scm import SCM
 
 # %% ../nbs/reference/01_api.ipynb #6c0042ab
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _all_ = [
     Explainer,
     Domain,

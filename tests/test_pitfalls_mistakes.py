@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from acbfi import Domain, Explainer, Lever
+from acbfi import Domain, Explainer, Label, Lever
 
 rng = np.random.default_rng(0)
 X = pd.DataFrame({"pay": rng.normal(50, 12, 1000).round(1), "debt": rng.integers(0, 40, 1000)})
@@ -71,6 +71,20 @@ def test_a_version_1_domain_file_keeps_its_meaning(tmp_path):
     assert domain.levers["duration"] == Lever(low=6, high=60)
     domain.save(tmp_path / "domain.toml")
     assert Domain.load(tmp_path / "domain.toml") == domain
+
+
+def test_a_version_2_domain_file_keeps_its_meaning():
+    assert Domain.load(Path(__file__).parent / "fixtures" / "domain_v2.toml") == Domain(
+        [("income", "savings")],
+        mutable=["income", "savings", "amount", "tenure"],
+        levers={"savings": Lever("up", per_period=100, min_change=50), "income": Lever(codes=[-9])},
+        mechanisms={"savings": "linear"},
+        formulas={"ratio": "amount / income"},
+        rules=["amount >= 0.5 * before(amount)"],
+        thermometer={"tenure": ["over_1", "over_5"]},
+        labels={"amount": Label("loan amount", unit="$", code="A1")},
+        drift={"age": 0.25},
+    )
 
 
 def test_a_word_in_a_column_of_numbers():

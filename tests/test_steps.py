@@ -141,7 +141,9 @@ def wide_rows(explainer, copy):
     X, nodes = problem.sample[rng.integers(len(problem.sample), size=1500)], copy.inputs[0].nodes
     for j in (0, 1):
         cuts = nodes["cut"][(nodes["feature"] == j) & (np.abs(nodes["cut"]) < 1e9)]
-        marks = np.concatenate([cuts, copy.coverages[0].mappings[j].highs.clip(-1e9, 1e9)[:200], [0, 5, 20.5]])
+        marks = np.concatenate(
+            [cuts, copy.coverages[0].mappings[j].highs.clip(-1e9, 1e9)[:200], [0, 5, 20.5]]
+        )
         pools = [
             marks,
             np.nextafter(marks, np.inf),

@@ -140,7 +140,7 @@ class Margin:
     roots: Ints
     slopes: Floats  # By feature. A missing value adds nothing here
     base: float
-    tolerance: float  # How far the real model's margin may be from this one
+    tolerance: float  # How far rounding may put the real model's margin from this one; not an overshoot
     votes: bool = (
         False  # Where the leaves are whole numbers, the real model's answer depends only on their total
     )

@@ -158,7 +158,8 @@ def _verdict(wording: PlanWording) -> list[str]:
         return [moves, f"{no_plan} is cheaper{charge}"]
     if status == Status.found:
         least = _ROUNDING_DOWN.create_decimal(repr(float(results.bound[0])))
-        limit = [f"no allowed plan costs less than {least.normalize():f}{charge}"] if least > 0 else []
+        total = "a cost, with a fixed charge for each action," if charge else "a cost"
+        limit = [f"no allowed plan has {total} below {least.normalize():f}"] if least > 0 else []
         return [moves, "that meets the goal", *limit]
     aim = f"the goal is {words.goal(goal)}"
     if settings.challengers:

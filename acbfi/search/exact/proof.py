@@ -6,6 +6,7 @@
 __all__ = ['WORK_LIMIT', 'NEAR_TIES', 'LEAVES', 'Proof', 'exact_search']
 
 # %% ../../../nbs/07_exact_search.ipynb #7e6c106d
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..._util.arrays import Flags, Floats, kernel_ready, rows_in_budget
 from ..._util.kernels import inlined_kernel, kernel
 from ..._util.references import by_reference
 from ...problem import Problem
-from .arrays import levels_for, search_arrays
+from .arrays import SearchArrays, levels_for, search_arrays
 from .bounds import box_workspace
 from .boxes import BoxSearch
 from .gains import SetStack, set_stack
@@ -140,6 +141,15 @@ def _candidates(shape: tuple[int, ...], movers: int) -> Candidates:
     return Candidates(np.full(shape, np.inf), np.empty(shape), np.empty((*shape, movers)))
 
 
+_HOPELESS_SHARE = 20
+
+
+def _work_limit(arrays: SearchArrays, size: int) -> int:
+    "A smooth model has every set of moves opened. With too many, it gets only enough work for short plans."
+    least = math.comb(2 * len(arrays.movers), min(size, 3)) * int(arrays.smooth.parts["work"].sum())
+    return WORK_LIMIT // _HOPELESS_SHARE if least > WORK_LIMIT else WORK_LIMIT
+
+
 def _workspace(problem: Problem, room: int) -> BoxSearch:
     arrays, size = (
         search_arrays(problem).copy(),
@@ -148,7 +158,7 @@ def _workspace(problem: Problem, room: int) -> BoxSearch:
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
     leaves = min(room * min(len(arrays.nodes) + _SPARE_LEAVES, LEAVES), most)
     person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * room,), len(arrays.movers))
-    person.state["work_limit"] = WORK_LIMIT
+    person.state["work_limit"] = _work_limit(arrays, size)
     reach, boxes = reachable_leaves(arrays, size, leaves), box_workspace(arrays, size, leaves)
     return BoxSearch(arrays, person, reach, boxes, candidates)
 
