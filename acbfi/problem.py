@@ -191,12 +191,8 @@ def _why_not_exact(problem: Problem) -> str:
         return f"the mechanism of {problem.schema.names[opaque[0]]!r} is code that can't be read"
     for j in problem.features.levers:
         feature = problem.features.each[j]
-        encoded = feature.kind == "category" and feature.profile.few is not None
-        if (
-            encoded
-            and problem.propagator.reaches[j].any()
-            and not np.isin(feature.grid, feature.profile.few).all()
-        ):
+        seen = feature.profile.few if feature.kind == "category" else None
+        if seen is not None and problem.propagator.reaches[j].any() and not np.isin(feature.grid, seen).all():
             return f"{feature.name!r} may take values that its children's mechanisms have never seen"
     return problem.why_not_understood(
         j for j in problem.features.levers if problem.tolerance and problem.features.each[j].step
