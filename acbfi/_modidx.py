@@ -2317,6 +2317,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'acbfi/search/exact/proof.py'),
                                           'acbfi.search.exact.proof._search_under': ( 'exact_search.html#_search_under',
                                                                                       'acbfi/search/exact/proof.py'),
+                                          'acbfi.search.exact.proof._work_limit': ( 'exact_search.html#_work_limit',
+                                                                                    'acbfi/search/exact/proof.py'),
                                           'acbfi.search.exact.proof._workspace': ( 'exact_search.html#_workspace',
                                                                                    'acbfi/search/exact/proof.py'),
                                           'acbfi.search.exact.proof.exact_search': ( 'exact_search.html#exact_search',
