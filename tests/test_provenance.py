@@ -122,7 +122,7 @@ def test_a_record_has_the_time_and_the_labels_but_none_of_the_background(tmp_pat
     labels = {"a": Label("savings", "$", categories={-9: "no record"})}
     explainer = Explainer(lambda rows: rows.a, background, replace(DOMAIN, labels=labels), desired=(1, None))
     start = datetime.now(UTC).replace(microsecond=0)
-    plan = explainer.what_if({"a": 0, "b": 0, "name": "Ada"}, {"a": 1})
+    plan = explainer.what_if({"a": 0, "b": 0, "name": "someone"}, {"a": 1})
     plan.save(tmp_path / "plans")
     text = (tmp_path / "plans").read_text()
     header, record = map(json.loads, text.splitlines())
