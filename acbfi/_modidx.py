@@ -3002,6 +3002,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'acbfi.table.schema._is_a_dummy': ( 'internals/03_table/schema.html#_is_a_dummy',
                                                                         'acbfi/table/schema.py'),
                                     'acbfi.table.schema.as_frame': ('internals/03_table/schema.html#as_frame', 'acbfi/table/schema.py'),
+                                    'acbfi.table.schema.check_width': ( 'internals/03_table/schema.html#check_width',
+                                                                        'acbfi/table/schema.py'),
                                     'acbfi.table.schema.read_row': ('internals/03_table/schema.html#read_row', 'acbfi/table/schema.py'),
                                     'acbfi.table.schema.read_rows': ('internals/03_table/schema.html#read_rows', 'acbfi/table/schema.py'),
                                     'acbfi.table.schema.schema_of': ('internals/03_table/schema.html#schema_of', 'acbfi/table/schema.py')}}}
