@@ -26,15 +26,29 @@ def _fixed(problem: Problem, X: Floats) -> Flags:
     return np.asarray(np.isnan(problem.features.without_codes(X)) | _derived(problem))
 
 
+def _intervened(problem: Problem, Y: Floats, members: Ints, values: Floats) -> Flags:
+    "Set the features `members` of each row of `Y` to `values`, in place. Which rows have no value for a formula."
+    rows, propagator = np.arange(len(Y))[:, None], problem.propagator
+    # In a wide table most features have no children, and such rows can skip the graph.
+    carried = np.flatnonzero(propagator.reaches.any(axis=1)[members].any(axis=1))
+    A = np.full((len(carried), Y.shape[1]), np.nan)
+    A[rows[: len(A)], members[carried]] = values[carried]
+    after, costs = propagator.apply(Y[carried], A, problem.schema)
+    Y[rows, members] = np.where(np.isnan(values), Y[rows, members], values)
+    Y[carried], undefined = after, np.zeros(len(Y), bool)
+    undefined[carried] = np.isinf(costs[:, _derived(problem)]).any(axis=1)
+    return undefined
+
+
 def scores_after(problem: Problem, X: Floats, members: Ints, values: Floats) -> Floats:
     "By person and intervention, the score once the features `members` are set to `values`."
-    scores, fixed, derived = np.empty(len(X) * len(members)), _fixed(problem, X), _derived(problem)
-    for chunk in chunks(len(scores), rows_in_budget(X.shape[1])):
+    scores, fixed = np.empty(len(X) * len(members)), _fixed(problem, X)
+    for chunk in chunks(len(scores), min(8192, rows_in_budget(X.shape[1]))):
         person, intervention = np.divmod(np.arange(chunk.start, chunk.stop), len(members))
-        A, acted = np.full((len(person), X.shape[1]), np.nan), members[intervention]
-        np.put_along_axis(A, acted, np.where(fixed[person[:, None], acted], np.nan, values[intervention]), 1)
-        Y, costs = problem.propagator.apply(X[person], A, problem.schema)
-        scores[chunk] = np.where(np.isinf(costs[:, derived]).any(axis=1), np.nan, problem.guide(Y).score)
+        Y, acted = X.take(person, axis=0), members.take(intervention, axis=0)
+        allowed = np.where(fixed[person[:, None], acted], np.nan, values.take(intervention, axis=0))
+        undefined = _intervened(problem, Y, acted, allowed)
+        scores[chunk] = np.where(undefined, np.nan, problem.guide(Y).score)
     return scores.reshape(len(X), len(members))
 
 
