@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._util.arrays import Flags, Floats
+from ._util.arrays import Flags, Floats, Ints
 from ._util.checks import check_amount, check_count, is_whole
 from ._util.names import Name
 from .conditions import Condition, ModelCondition, StatedCondition, flag_banned, together
@@ -29,7 +29,7 @@ from .models.model import Model, Verdict
 from .models.parsed import NotCovered
 from .models.trial import trial_rows
 from .plausibility import plausibility_of
-from .scm.propagation import Propagator
+from .scm.propagation import Actions, Propagator
 from .scm.scm import SCM
 from .table.background import read_background
 from .table.binding import bind
@@ -71,10 +71,17 @@ class Goals:
         "The conditions that make up the goal. The others are rules, which say what is allowed."
         return [condition for condition in self.conditions if condition.kind != "rule"]
 
+    def rows_before(self, X: Floats, who: Ints) -> Floats | None:
+        "The rows `who` of `X`, to pass as `before`; or nothing if only models are asked, which don't read them."
+        return X.take(who, axis=0) if len(self.aims) > len(self.model_conditions) else None
+
+    def verdicts(self, Y: Floats, final: bool = True, before: Floats | None = None) -> list[Verdict]:
+        "What each aim says of the rows `Y`."
+        return [aim.judge(self.schema, Y if before is None else before, Y, final) for aim in self.aims]
+
     def judge(self, Y: Floats, final: bool = True, before: Floats | None = None) -> Verdict:
         "Whether the rows `Y` meet the whole goal, by the real models. `before` is the same people as they were."
-        X = Y if before is None else before
-        return together([aim.judge(self.schema, X, Y, final) for aim in self.aims])
+        return together(self.verdicts(Y, final, before))
 
     def guide(self, Y: Floats, before: Floats | None = None) -> Verdict:
         "Nearly what `judge` says, from the fast copies wherever they can tell."
@@ -119,6 +126,11 @@ class Problem(Goals):
     def features(self) -> Features:
         return self.propagator.features
 
+    @property
+    def most_actions(self) -> int:
+        "The most that a plan can have."
+        return min(self.max_levers, len(self.features.levers))
+
     @cached_property
     def slack(self) -> float:
         "How much cheaper a plan must be to count as cheaper. It allows for rounding, on the scale of the weights."
@@ -133,14 +145,14 @@ class Problem(Goals):
         "Why a copy can't speak for all that plans reach, with the levers `continuous` between their steps too."
         return _why_not_understood(self, continuous)
 
-    def apply(self, X: Floats, A: Floats) -> tuple[Floats, Floats]:
+    def apply(self, X: Floats, A: Floats | Actions) -> tuple[Floats, Floats]:
         "The rows after the actions, and their cost: infinite if the actions aren't allowed together."
-        Y, costs = self.propagator.apply(X, A, self.schema)
-        cost = costs.sum(axis=1)
+        actions = Actions.of(A)
+        Y, cost = self.propagator.apply(X, actions, self.schema, by_feature=False)
         for rule in self.of_kind("rule"):
-            cost[~rule.judge(self.schema, X, Y).met] = np.inf
+            cost[~rule.judge(self.schema, X.take(actions.who, axis=0), Y).met] = np.inf
         if self.banned is not None:
-            flag_banned(self.banned, np.ascontiguousarray(~np.isnan(A)), nested := np.empty(len(A), bool))
+            flag_banned(self.banned, ~np.isnan(actions.matrix(X.shape[1])), nested := np.empty(len(Y), bool))
             cost[nested] = np.inf
         return Y, cost
 

@@ -7,7 +7,7 @@ __all__ = ['FeatureInput', 'ColumnInputs', 'column_inputs']
 
 # %% ../../nbs/internals/04_models/16_inputs.ipynb #4ade3d3f
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -32,6 +32,11 @@ class FeatureInput:
     slope: Floats | None  # By output
     intercept: Floats | None
 
+    @property
+    def is_line(self) -> bool:
+        "Whether it is a line with no exceptions."
+        return self.slope is not None and not len(self.values)
+
     def __call__(self, x: Floats) -> Floats:
         "The outputs for each of `x`."
         Z = np.tile(self.gap, (len(x), 1))
@@ -49,11 +54,33 @@ class ColumnInputs:
     fixed: Floats  # Every column's value for one row. Those that no feature drives keep it
     each: tuple[FeatureInput, ...]  # By feature
 
+    @cached_property
+    def _lines(self) -> tuple[Ints, Floats, Floats, Floats]:
+        "By column: its feature, slope, intercept and value for a gap. One with no line is level."
+        sources, slopes = np.zeros(len(self.fixed), np.int64), np.zeros(len(self.fixed))
+        intercepts, gaps = self.fixed.astype(np.float64), self.fixed.astype(np.float64)
+        for j, feature in enumerate(self.each):
+            if feature.is_line:
+                own = feature.outputs
+                sources[own], slopes[own], intercepts[own], gaps[own] = (
+                    j,
+                    feature.slope,
+                    feature.intercept,
+                    feature.gap,
+                )
+        return sources, slopes, intercepts, gaps
+
     def __call__(self, X: Floats) -> Floats:
         "The estimator's matrix for the rows `X`, which the coverage knows."
-        Z = np.tile(self.fixed, (len(X), 1))
+        sources, slopes, intercepts, gaps = self._lines
+        Z = X.take(sources, axis=1)
+        missing = np.isnan(Z)
+        Z *= slopes
+        Z += intercepts
+        np.copyto(Z, gaps, where=missing)
         for j, feature in enumerate(self.each):
-            Z[:, feature.outputs] = feature(X[:, j])
+            if not feature.is_line:
+                Z[:, feature.outputs] = feature(X[:, j])
         return Z
 
 # %% ../../nbs/internals/04_models/16_inputs.ipynb #a4dad65e

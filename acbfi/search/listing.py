@@ -13,7 +13,9 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import kernel
 from ..conditions import together
+from ..models.scoring import any_refused
 from ..problem import Problem
+from ..scm.propagation import Actions
 from ..table.limits import window
 
 # %% ../../nbs/internals/08_search/04_listing.ipynb #a349a79c
@@ -22,15 +24,16 @@ MOST_PLANS = 10_000
 
 @kernel
 def _list_plans(
-    limits: Any, grid: Floats, x: Floats, budget: float, penalty: float, most_levers: int,
-    spent: Floats, sizes: Ints, A: Floats,
+    limits: Any, grid: Floats, x: Floats, budget: float, penalty: float, spent: Floats, sizes: Ints,
+    levers: Ints, values: Floats,
 ) -> int:  # fmt: skip
-    "Count the plans under `budget`, the empty one first, and write them in `A` if it has rows. 0 if `spent` overflows."
+    "Count the plans under `budget`, the empty one first, and write them if `values` has rows. 0 if `spent` overflows."
     count, spent[0], sizes[0] = 1, 0.0, 0
     for j in range(len(x)):
         first, below, above, last = window(limits, grid, j, x[j])
         for parent in range(count if first < below or above < last else 0):
-            if sizes[parent] == most_levers:
+            size = sizes[parent]
+            if size == values.shape[1]:
                 continue
             for place, end, way in ((below - 1, first - 1, -1), (above, last, 1)):  # nearest first
                 while place != end:
@@ -40,28 +43,31 @@ def _list_plans(
                         break
                     if count == len(spent):
                         return 0
-                    for k in range(len(x) if len(A) else 0):
-                        A[count, k] = grid[place] if k == j else A[parent, k]
-                    spent[count], sizes[count] = total, sizes[parent] + 1
+                    if len(values):
+                        for k in range(size):
+                            levers[count, k], values[count, k] = levers[parent, k], values[parent, k]
+                        levers[count, size], values[count, size] = j, grid[place]
+                    spent[count], sizes[count] = total, size + 1
                     count, place = count + 1, place + way
     return count
 
 
 class _Plans(NamedTuple):
-    actions: Floats
-    penalties: Floats
+    levers: Ints
+    values: Floats
+    sizes: Ints
 
 
 def _affordable(problem: Problem, x: Floats, budget: float, most: int) -> _Plans | None:
     "The plans whose own actions come under `budget`; `None` if there are more than `most`."
-    features, penalty = problem.features, float(problem.lever_penalty)
-    given = features.limits, features.grid, x, budget, penalty, problem.max_levers
+    features, width = problem.features, problem.most_actions
     spent, sizes = np.empty(most + 1), np.empty(most + 1, np.int64)
-    if not (count := _list_plans(*given, spent, sizes, np.empty((0, len(x))))):
+    given = features.limits, features.grid, x, budget, float(problem.lever_penalty), spent, sizes
+    if not (count := _list_plans(*given, np.empty((0, width), np.int64), np.empty((0, width)))):
         return None
-    A = np.full((count, len(x)), np.nan)
-    _list_plans(*given, spent, sizes, A)
-    return _Plans(A[1:], np.multiply(penalty, sizes[1:count]))
+    levers, values = np.zeros((count, width), np.int64), np.full((count, width), np.nan)
+    _list_plans(*given, levers, values)
+    return _Plans(levers[1:], values[1:], sizes[1:count].copy())
 
 
 def plans_under(problem: Problem, x: Floats, objective: float) -> Floats | None:
@@ -69,9 +75,10 @@ def plans_under(problem: Problem, x: Floats, objective: float) -> Floats | None:
     budget, known = float(objective - problem.slack), kernel_ready(problem.features.without_codes(x))
     if (plans := _affordable(problem, known, budget, MOST_PLANS)) is None:
         return None
-    A = plans.actions
-    objectives = problem.apply(np.tile(x, (len(A), 1)), A)[1] + plans.penalties
-    return np.asarray(A[np.argsort(objectives, kind="stable")[: np.count_nonzero(objectives < budget)]])
+    actions = Actions(np.zeros_like(plans.sizes), plans.levers, plans.values)
+    objectives = problem.apply(x[None], actions)[1] + problem.lever_penalty * plans.sizes
+    cheaper = np.argsort(objectives, kind="stable")[: np.count_nonzero(objectives < budget)]
+    return actions.take(cheaper).matrix(len(x))
 
 # %% ../../nbs/internals/08_search/04_listing.ipynb #6fb9d39a
 class Listing(NamedTuple):
@@ -83,20 +90,17 @@ class Listing(NamedTuple):
 
 
 def _score(problem: Problem, X: Floats, budgets: Floats, plans: dict[int, _Plans], listing: Listing) -> None:
-    A, penalties = map(np.concatenate, zip(*plans.values(), strict=True))
-    who = np.repeat(list(plans), [len(own.actions) for own in plans.values()])
-    before = X.take(who, axis=0)
-    Y, cost = problem.apply(before, A)
-    objective = cost + penalties
+    levers, values, sizes = map(np.concatenate, zip(*plans.values(), strict=True))
+    who = np.repeat(list(plans), [len(own.sizes) for own in plans.values()])
+    Y, cost = problem.apply(X, actions := Actions(who, levers, values))
+    objective = cost + problem.lever_penalty * sizes
     rows = np.flatnonzero(objective < budgets[who])
     listing.evaluations[:] += np.bincount(who[rows], minlength=len(X))
-    before, Y = before.take(rows, axis=0), Y.take(rows, axis=0)
-    verdicts = [aim.judge(problem.schema, before, Y) for aim in problem.aims]
-    refused = rows[np.isnan([verdict.score for verdict in verdicts]).any(axis=0)]
-    rows = rows[together(verdicts).met]
+    verdicts = problem.verdicts(Y.take(rows, axis=0), before=problem.rows_before(X, who[rows]))
+    refused, rows = rows[any_refused(verdicts)], rows[together(verdicts).met]
     rows = rows[np.argsort(objective[rows], kind="stable")]
     people, best = np.unique(who[rows], return_index=True)
-    listing.complete[list(plans)], listing.actions[people] = True, A[rows[best]]
+    listing.complete[list(plans)], listing.actions[people] = True, actions.take(rows[best]).matrix(X.shape[1])
     least = budgets.copy()
     least[people] = objective[rows[best]]
     listing.complete[who[refused[objective[refused] < least[who[refused]]]]] = False  # it might have held
@@ -108,7 +112,7 @@ def try_cheaper_plans(problem: Problem, X: Floats, objectives: Floats, most: int
     budgets, waiting, count = objectives - problem.slack, {}, 0
     for i, x in enumerate(kernel_ready(problem.features.without_codes(X))):
         if (plans := _affordable(problem, x, budgets[i], most)) is not None:
-            waiting[i], count = plans, count + len(plans.actions)
+            waiting[i], count = plans, count + len(plans.sizes)
         if waiting and (i == len(X) - 1 or count >= min(MOST_PLANS, rows_in_budget(len(x)))):
             _score(problem, X, budgets, waiting, listing)
             waiting, count = {}, 0

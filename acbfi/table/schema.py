@@ -6,15 +6,15 @@
 __all__ = ['MAX_FEATURES', 'MAX_COLUMNS', 'Schema', 'check_width', 'as_frame', 'schema_of', 'Rows', 'read_rows', 'read_row']
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #cfcb1f94
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Floats
+from .._util.arrays import Floats, Ints
 from .._util.names import Name, listing, unknown
 from ..domain.domain import Domain
 from acbfi.table.columns import (
@@ -29,6 +29,72 @@ from acbfi.table.columns import (
     thermometer_of,
 )
 from .groups import found_groups, zeros_and_ones
+
+# %% ../../nbs/internals/03_table/03_schema.ipynb #9a0ff4a5
+_Block: TypeAlias = tuple[
+    Any, Ints
+]  # An array with a row for each column, or one of pandas' own; their places
+_TAKES_BLOCKS = not pd.__version__.startswith("2.")
+
+
+def _block(cells: Any, place: int) -> _Block:
+    in_numpy = type(cells) in (np.ndarray, pd.arrays.NumpyExtensionArray)
+    return np.asarray(cells)[None] if in_numpy else cells, np.array([place])
+
+
+def _assembled(blocks: Iterable[_Block], index: pd.Index, labels: pd.Index) -> pd.DataFrame:
+    if _TAKES_BLOCKS:
+        from pandas.api.internals import create_dataframe_from_blocks
+
+        return create_dataframe_from_blocks(blocks, index, labels)
+    cells = dict.fromkeys(range(len(labels)))
+    for block, places in blocks:
+        cells.update(zip(places.tolist(), block if block.ndim == 2 else [block], strict=True))
+    frame = pd.DataFrame(cells, copy=False)
+    frame.index, frame.columns = index, labels
+    return frame
+
+
+class _Writer:
+    "Writes the columns of plain numbers a dtype at a time, and the others one by one."
+
+    def __init__(self, columns: tuple[Column, ...], header: tuple[Name, ...]) -> None:
+        self.columns, self.labels = columns, pd.Index(header, tupleize_cols=False)
+        self.places = {name: place for place, name in enumerate(header)}
+        self.others: list[int] = []
+        by_dtype: dict[Any, list[int]] = {}
+        for j, column in enumerate(columns):
+            if (
+                isinstance(column, Numbers)
+                and isinstance(column.dtype, np.dtype)
+                and column.dtype.kind != "O"
+            ):
+                by_dtype.setdefault(column.dtype, []).append(j)
+            else:
+                self.others.append(j)
+        self.plain = [
+            (dtype, np.array(features), np.array([self.places[columns[j].name] for j in features]))
+            for dtype, features in by_dtype.items()
+        ]
+
+    def __call__(self, X: Floats, index: pd.Index) -> tuple[pd.DataFrame, list[int]]:
+        blocks, one_by_one, widened = [], self.others.copy(), set()
+        for dtype, features, places in self.plain:
+            values = X.T if len(features) == X.shape[1] else X.T[features]
+            with np.errstate(invalid="ignore"):  # a gap among integers
+                block = values.astype(dtype, copy=False)
+            if dtype.kind == "f" or (block == values).all():
+                blocks.append((block, places))
+            else:
+                one_by_one += features.tolist()
+        for j in one_by_one:
+            column = self.columns[j]
+            usual = dict(column.parts) if isinstance(column, Dummies) else {column.name: column.dtype}
+            for name, cells in column.write(X[:, j]).items():
+                blocks.append(_block(cells, self.places[name]))
+                if blocks[-1][0].dtype != usual[name]:
+                    widened.add(j)
+        return _assembled(blocks, index, self.labels.view()), sorted(widened)
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #3b1bd873
 def _is_a_dummy(name: Name, feature: Name) -> ValueError:
@@ -87,27 +153,18 @@ class Schema:
         return np.column_stack(values), self if same else replace(self, columns=columns), faults
 
     @cached_property
-    def _labels(self) -> pd.Index:
-        return pd.Index(self.header, tupleize_cols=False)
+    def _writer(self) -> _Writer:
+        return _Writer(self.columns, self.header)
 
-    @cached_property
-    def _all_floats(self) -> bool:
-        return all(isinstance(column, Numbers) and column.dtype == np.float64 for column in self.columns)
+    def write(self, X: Floats) -> tuple[pd.DataFrame, list[int]]:
+        "A frame that may share the memory of `X`, and the features whose usual dtypes can't hold their values."
+        return self._writer(X, pd.RangeIndex(len(X)))
 
     def frame(self, X: Floats, index: pd.Index | None = None) -> pd.DataFrame:
         "The matrix `X` with the background's columns and dtypes."
-        if self._all_floats:
-            return pd.DataFrame(X, index=index, columns=self._labels.copy(), copy=True)
-        cells: Cells = dict.fromkeys(self.header)
-        for j, column in enumerate(self.columns):
-            cells |= column.write(X[:, j])
-        for name, array in cells.items():
-            if array.dtype == np.object_:  # pandas would turn these into its string dtype
-                cells[name] = pd.Series(array, dtype=object, copy=False)
-        frame = pd.DataFrame(cells, copy=False)
-        if index is not None:
-            frame.index = index
-        return frame
+        return self._writer(np.array(X, order="F"), pd.RangeIndex(len(X)) if index is None else index.view())[
+            0
+        ]
 
     def values(self, x: Floats, which: Any = None) -> dict[Name, Any]:
         "The row `x`, or the features flagged in `which`, as plain values by name."

@@ -16,8 +16,7 @@ from ..._util.arrays import Floats, Ints, rows_in_budget
 from ..._util.checks import check_count
 from ..._util.kernels import inner_kernel, kernel
 from ...problem import Problem
-from .moves import extended, nudged, scatter, shrunk
-from .steps import values_at
+from .moves import MOVE, extended, nudged, scatter, shrunk
 from .surveys import jump, ranked_rays
 from .trials import ZERO, Trials
 from ..rounds import PROPOSED, Proposal
@@ -45,11 +44,11 @@ def _next_lead(leads: Any) -> int:
 
 @kernel
 def _draft_round(
-    states: Any, ladders: Any, grid: Floats, best: Ints, leads: Any, lead_plans: Ints, rays: Ints, ray_counts: Ints,
-    odds: Floats, draws: Floats, penalty: float, two_sided: bool, who: Ints, drafts: Ints,
+    states: Any, ladders: Any, grid: Floats, best: Any, leads: Any, lead_plans: Any, rays: Ints, ray_counts: Ints,
+    odds: Floats, draws: Floats, penalty: float, two_sided: bool, who: Ints, drafts: Any,
 ) -> int:  # fmt: skip
     "Write everyone's drafts for a round, and count them."
-    total, most_levers = ZERO, draws.shape[2] // 2
+    total, most_levers = ZERO, drafts.shape[1]
     for i in range(len(states)):
         state, own, room, count = states[i], ladders[i], drafts[total : total + _DRAFTS], ZERO
         if state.left <= state.reserve or not ray_counts[i]:
@@ -62,12 +61,10 @@ def _draft_round(
                 if (place := _next_lead(leads[i]) if turn else 0) >= 0:
                     plan = lead_plans[i, place] if turn else best[i, state.found % PROPOSED]
                     count = nudged(own, plan, two_sided or state.found == 0, room, count)
-                    count = extended(
-                        own, plan, rays[i, : min(ray_counts[i], _PAIRED)], most_levers, room, count
-                    )
+                    count = extended(own, plan, rays[i, : min(ray_counts[i], _PAIRED)], room, count)
         if not count and state.widened != state.found and ray_counts[i] > _PAIRED:
             others, state.widened = rays[i, _PAIRED : min(ray_counts[i], _PAIRED_LATER)], state.found
-            count = extended(own, best[i, state.found % PROPOSED], others, most_levers, room, count)
+            count = extended(own, best[i, state.found % PROPOSED], others, room, count)
         if not count and state.misses < (_MISSES if state.found else _MISSES_WITH_NO_PLAN):
             most = max(1, int(min(float(most_levers), state.budget / max(penalty, 1e-9))))
             for k in range(_SCATTERED):
@@ -94,11 +91,10 @@ def _odds(trials: Trials, rays: Ints) -> Floats:
 
 
 def _refine(trials: Trials, rays: Ints) -> None:
-    problem, (n, d) = trials.problem, trials.X.shape
-    most = min(problem.max_levers, len(problem.features.levers))
+    problem, n, most = trials.problem, len(trials.X), trials.width
     # Everyone shares these, so that a plan doesn't depend on a place in the batch.
     draws = np.random.default_rng(problem.random_state).random((_MISSES_WITH_NO_PLAN, _SCATTERED, 2 * most))
-    who, drafts = np.empty(n * _DRAFTS, np.int64), np.empty((n * _DRAFTS, d + 1), np.int64)
+    who, drafts = np.empty(n * _DRAFTS, np.int64), np.empty((n * _DRAFTS, most), MOVE)
     known = trials.states, trials.ladders, problem.features.grid, trials.best, trials.leads, trials.lead_plans
     ways = rays, np.count_nonzero(rays[..., 2], axis=1), _odds(trials, rays), draws
     settings = float(problem.lever_penalty), bool(np.isfinite(problem.goal.interval).all())
@@ -135,5 +131,5 @@ class General:
         states = trials.states
         who, age = np.nonzero(np.arange(PROPOSED) < states["found"][:, None])
         plans = trials.best[who, (states["found"][who] - age) % PROPOSED]
-        actions = np.where(plans == 0, np.nan, values_at(trials.ladders[who], problem.features.grid, plans))
+        actions = trials.actions(who, plans).matrix(X.shape[1])
         return Proposal(who, actions, self.evaluations - states["left"], surveyed, states["reached"])

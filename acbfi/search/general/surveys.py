@@ -15,7 +15,8 @@ from ..._util.arrays import Flags, Floats, Ints, chunks
 from ...diagnosis.effects import batch_size, effects_of
 from ...diagnosis.person import REFERENCES
 from ...models.model import Verdict
-from .moves import NO_LEVER
+from ...scm.propagation import Actions
+from .moves import drafts_of
 from .steps import rays_of, steps_to, values_at
 from .trials import Trials
 
@@ -28,19 +29,20 @@ _RAYS_AT_ONCE = 400  # The same for any batch, since what is kept depends on wha
 
 def _alone(trials: Trials, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats, Floats, Flags]:
     "Score plans of one action. Each one's cost, its gain, and whether it met the goal."
-    problem, ladders, each = trials.problem, trials.ladders[who, levers], np.arange(len(who))
-    A, drafts = (
-        np.full((len(who), trials.X.shape[1]), np.nan),
-        np.zeros((len(who), trials.X.shape[1] + 1), np.int64),
+    problem, ladders = (
+        trials.problem,
+        trials.ladders.take(np.ravel_multi_index((who, levers), trials.X.shape)),
     )
-    values, before = values_at(ladders, problem.features.grid, steps), trials.X.take(who, axis=0)
-    A[each, levers], drafts[each, levers] = values, steps
-    Y, cost = problem.apply(before, A)
-    verdict, level = trials.judge(before, Y)
+    values, plans = (
+        values_at(ladders, problem.features.grid, steps),
+        drafts_of(levers[:, None], steps[:, None]),
+    )
+    Y, cost = problem.apply(trials.X, Actions(who, levers[:, None], values[:, None]))
+    verdict, level = trials.judge(who, Y)
     allowed = np.isfinite(cost)
     rows: Any = slice(None) if allowed.all() else allowed
     kept = Verdict(verdict.score[rows], verdict.met[rows], verdict.progress[rows])
-    trials.record(who[rows], drafts[rows], A[rows], cost[rows], np.ones_like(who[rows]), kept, level[rows])
+    trials.record(who[rows], plans[rows], cost[rows], kept, level[rows])
     distance = np.where(ladders["flat"], 1, np.abs(values - ladders["now"]))
     cost = np.where(allowed, cost, problem.features.limits["unit"][levers] * distance)
     for rate, side in (("rate_down", steps < 0), ("rate_up", steps > 0)):  # the last, and nearest, stays
@@ -58,7 +60,7 @@ def _scan(trials: Trials, rays: Ints, steps: Ints) -> tuple[Floats, Flags, Ints]
     worth, graded = np.full(new.shape, -np.inf), np.zeros(len(rays), bool)
     for part in chunks(rays.shape[1], _RAYS_AT_ONCE):
         who, ray, _ = places = np.nonzero(new[:, part])
-        cost, gain, met = _alone(trials, who, rays[:, part][who, ray, 0], steps[:, part][places])
+        cost, gain, met = _alone(trials, who.copy(), rays[:, part][who, ray, 0], steps[:, part][places])
         worth[:, part][places] = np.minimum(gain, np.maximum(need[who], 1e-6)) / np.maximum(
             cost, trials.problem.slack
         )
@@ -108,12 +110,11 @@ def _quadratic(trials: Trials, people: Ints, levers: Ints, values: Floats) -> tu
     count, (i, j) = levers.shape[1], np.triu_indices(levers.shape[1], 1)
     one = np.eye(count, dtype=np.int64)
     stencil = np.vstack([np.zeros(count, np.int64), one, 2 * one, one[i] + one[j]])
-    points, before = values[:, np.arange(count), stencil], trials.X[people].repeat(len(stencil), axis=0)
+    points, who = values[:, np.arange(count), stencil], people.repeat(len(stencil))
     now = np.take_along_axis(trials.X[people], levers, axis=1)[:, None]
-    A = np.full(before.shape, np.nan)
     settings = np.where(points == now, np.nan, points).reshape(-1, count)
-    np.put_along_axis(A, levers.repeat(len(stencil), axis=0), settings, axis=1)
-    shortfall = -trials.judge(before, trials.problem.apply(before, A)[0])[1].reshape(len(people), -1)
+    Y, _ = trials.problem.apply(trials.X, Actions(who, levers.repeat(len(stencil), axis=0), settings))
+    shortfall = -trials.judge(who, Y)[1].reshape(len(people), -1)
     trials.states["left"][people] -= len(stencil)
     first, second, pairs = np.split(shortfall[:, 1:] - shortfall[:, :1], [count, 2 * count], axis=1)
     centre, unit = values[..., 0], values[..., 1] - values[..., 0]
@@ -150,7 +151,9 @@ def jump(trials: Trials, rays: Ints, width: float, recentre: bool) -> None:
     people = np.flatnonzero((states["found"] == 0) & can_pay & (states["highest"] > states["start"]))
     if not len(people) or not count:
         return
-    closest = trials.lead_plans[people, trials.leads["rank"][people].argmin(axis=1)]
+    lead = trials.lead_plans[people, trials.leads["rank"][people].argmin(axis=1)]
+    closest = np.zeros((len(people), d), np.int64)  # its step on each lever
+    np.add.at(closest, (np.arange(len(people))[:, None], lead["lever"]), lead["step"])
     places = np.full((len(people), d), rays.shape[1])  # of each lever's best ray
     np.minimum.at(places, (np.arange(len(people))[:, None], rays[people, :, 0]), np.arange(rays.shape[1]))
     levers = movable[np.lexsort((places[:, movable], closest[:, movable] == 0), axis=1)[:, :count]]
@@ -171,7 +174,5 @@ def jump(trials: Trials, rays: Ints, width: float, recentre: bool) -> None:
     moves = np.hstack([_best_moves(g, H, ends.min(axis=2), ends.max(axis=2), size) for size in sizes])
     levers, changes = np.broadcast_to(levers[:, None], moves.shape), moves * unit[:, None]
     steps = steps_to(features, ladders[:, None], levers, ladders["now"][:, None] + changes)
-    drafts = np.zeros((*moves.shape[:2], d + 1), np.int64)
-    np.put_along_axis(drafts, levers, np.where(changes == 0, 0, steps), axis=2)
-    drafts[..., -1] = NO_LEVER
-    trials.try_(people.repeat(moves.shape[1]), drafts.reshape(-1, d + 1))
+    drafts = drafts_of(levers, np.where(changes == 0, 0, steps))
+    trials.try_(people.repeat(moves.shape[1]), drafts.reshape(-1, count))

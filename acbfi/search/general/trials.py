@@ -15,8 +15,9 @@ from ..._util.arrays import Flags, Floats, Ints
 from ..._util.kernels import inner_kernel, kernel
 from ...models.model import LEAST_PROGRESS, Verdict
 from ...problem import Problem
-from .moves import NO_LEVER
-from .steps import distance_to, furthest, ladders_of, price, value_at
+from ...scm.propagation import Actions
+from .moves import MOVE, size_of
+from .steps import distance_to, furthest, ladders_of, price, value_at, values_at
 from ..rounds import PROPOSED, with_overshoots
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #8f237c32
@@ -56,62 +57,84 @@ def _is_new(seen: Ints, person: int, key: int) -> bool:
 
 
 @inner_kernel
-def _write_actions(ladders: Any, grid: Floats, draft: Ints, actions: Floats) -> int:
-    "Write the values that `draft` sets, and return its hash."
+def _copy_in_order(draft: Any, plan: Any) -> None:
+    "Write the moves that `draft` uses in `plan`, which may be of another length."
+    for move in plan:
+        move.step, move.free = 0, False
+    for move in draft:
+        if move.step:
+            place = 0
+            for other in draft:
+                place += (other.step != 0) & (other.lever < move.lever)
+            plan[place] = move
+
+
+@inner_kernel
+def _write_actions(ladders: Any, grid: Floats, plan: Any, levers: Ints, values: Floats) -> int:
+    "Write the values that `plan` sets, and return its hash."
     key = ZERO
-    for j in range(len(actions)):
-        actions[j] = np.nan
-        if draft[j]:
-            actions[j], key = value_at(ladders[j], grid, draft[j]), _mixed(_mixed(key, j), draft[j])
+    for k, move in enumerate(plan):
+        levers[k], values[k] = move.lever, np.nan
+        if move.step:
+            values[k] = value_at(ladders[move.lever], grid, move.step)
+            key = _mixed(_mixed(key, move.lever), move.step)
     return key
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #9d744bbe
+_NONE = -1
+
+
 @kernel
 def _sift(
-    ladders: Any, grid: Floats, budgets: Floats, penalty: float, most_levers: int, drafted: Ints,
-    who: Ints, drafts: Ints, A: Floats, keys: Ints, sizes: Ints,
+    ladders: Any, grid: Floats, states: Any, penalty: float, drafted: Ints, drafts: Any, plans: Any,
+    who: Ints, levers: Ints, values: Floats, keys: Ints, money: Floats,
 ) -> int:  # fmt: skip
-    "Fit the drafts to each person's budget, move those worth propagating to the front, and count them."
+    "Fit the drafts to each person's budget, write those worth propagating from the front on, and count them."
     count = 0
     for row in range(len(who)):
         i, draft = who[row], drafts[row]
-        own, free, size, likely, least = ladders[i], draft[-1], 0, 0.0, 0.0
-        if free != NO_LEVER and own[free].flat:
-            free = draft[-1] = NO_LEVER
-        for j in range(len(own)):
-            size += draft[j] != 0
-            if draft[j] and j != free:
-                likely += price(own[j], grid, draft[j])
-                least += own[j].unit * distance_to(own[j], grid, draft[j])
-        money = budgets[i] - penalty * size
-        if free != NO_LEVER:
-            draft[free] = furthest(own[free], grid, draft[free], money - likely)
-        if 0 < size <= most_levers and least < money:
-            key = _write_actions(own, grid, draft, A[count])
-            if _is_new(drafted, i, _mixed(key, free)):
-                for j in range(len(draft)):
-                    drafts[count, j] = draft[j]
-                who[count], keys[count], sizes[count] = i, key, size
-                count += 1
+        own, free, likely, least = ladders[i], _NONE, 0.0, 0.0
+        for k, move in enumerate(draft):
+            if move.step:
+                ladder = own[move.lever]
+                move.free = move.free and not ladder.flat
+                if move.free:
+                    free = k
+                else:
+                    likely += price(ladder, grid, move.step)
+                    least += ladder.unit * distance_to(ladder, grid, move.step)
+        size, free_lever = size_of(draft), _NONE
+        money[count] = states[i].budget - penalty * size
+        if size and least < money[count]:
+            if free != _NONE:
+                move, free_lever = draft[free], draft[free].lever
+                move.step = furthest(own[free_lever], grid, move.step, money[count] - likely)
+            _copy_in_order(draft, plans[count])
+            who[count], keys[count] = i, _write_actions(own, grid, plans[count], levers[count], values[count])
+            count += _is_new(drafted, i, _mixed(keys[count], free_lever))
     return count
 
 
 @kernel
 def _correct(
-    ladders: Any, grid: Floats, spare: Floats, who: Ints, drafts: Ints, A: Floats, keys: Ints, moved: Flags
-) -> None:
-    "Refit each draft to the budget, of which it really leaves `spare`."
+    ladders: Any, grid: Floats, further_too: bool, money: Floats, cost: Floats, plans: Any, who: Ints,
+    levers: Ints, values: Floats, keys: Ints, moved: Ints,
+) -> int:  # fmt: skip
+    "Refit each plan to the `money`, now that its `cost` is known. List those that `moved`, and count them."
+    count = 0
     for row in range(len(who)):
-        own, draft = ladders[who[row]], drafts[row]
-        free = draft[-1]
-        if free != NO_LEVER:
-            old = draft[free]
-            if spare[row] > -np.inf:
-                draft[free] = furthest(own[free], grid, old, price(own[free], grid, old) + spare[row])
-            elif abs(old) > 1:
-                draft[free] = int(_RETREAT * old)
-            if draft[free] != old:
-                moved[row], keys[row] = True, _write_actions(own, grid, draft, A[row])
+        own, spare = ladders[who[row]], money[row] - cost[row]
+        for move in plans[row]:
+            if move.free and (further_too or not spare > 0):
+                ladder, old = own[move.lever], move.step
+                if cost[row] < np.inf:
+                    move.step = furthest(ladder, grid, old, price(ladder, grid, old) + spare)
+                elif abs(old) > 1:
+                    move.step = int(_RETREAT * old)
+                if move.step != old:
+                    keys[row] = _write_actions(own, grid, plans[row], levers[row], values[row])
+                    moved[count], count = row, count + 1
+    return count
 
 
 @kernel
@@ -152,7 +175,7 @@ def _rank(state: Any, cost: float, penalty: float, level: float, met: bool) -> f
 
 @kernel
 def _keep_best(
-    states: Any, best: Ints, slack: float, who: Ints, drafts: Ints, objective: Floats, level: Floats,
+    states: Any, best: Any, slack: float, penalty: float, who: Ints, plans: Any, cost: Floats, level: Floats,
     met: Flags, score: Floats,
 ) -> None:  # fmt: skip
     for row in range(len(who)):
@@ -161,31 +184,31 @@ def _keep_best(
             state.highest, state.reached = level[row], score[row]
         if met[row]:
             state.enough = min(state.enough, level[row])
-        if met[row] and objective[row] < state.budget:
-            state.budget, state.found, state.visits = objective[row] - slack, state.found + 1, 0
-            state.reserve = 0
-            for j in range(best.shape[2]):
-                best[who[row], state.found % PROPOSED, j] = drafts[row, j]
+            objective = cost[row] + penalty * size_of(plans[row])
+            if objective < state.budget:
+                state.budget, state.found = objective - slack, state.found + 1
+                state.visits = state.reserve = 0
+                _copy_in_order(plans[row], best[who[row], state.found % PROPOSED])
 
 
 @kernel
 def _keep_leads(
-    states: Any, leads: Any, plans: Ints, who: Ints, drafts: Ints, cost: Floats, penalty: Floats,
+    states: Any, leads: Any, lead_plans: Any, penalty: float, who: Ints, plans: Any, cost: Floats,
     level: Floats, met: Flags,
 ) -> None:  # fmt: skip
     for row in range(len(who)):
-        state, own = states[who[row]], leads[who[row]]
+        state, own, penalties = states[who[row]], leads[who[row]], penalty * size_of(plans[row])
         if row == 0 or who[row] != who[row - 1]:  # the budget may have fallen
             for k in range(_LEADS):
                 if own[k].rank < np.inf:
                     own[k].rank = _rank(state, own[k].cost, own[k].penalty, own[k].level, own[k].met)
-        rank = _rank(state, cost[row], penalty[row], level[row], met[row])
+        rank = _rank(state, cost[row], penalties, level[row], met[row])
         if rank == np.inf:
             continue
         kind, place = ZERO, 0
-        for j in range(plans.shape[2]):
-            if drafts[row, j]:
-                kind = _mixed(kind, j if drafts[row, j] > 0 else ~j)
+        for move in plans[row]:
+            if move.step:
+                kind = _mixed(kind, move.lever if move.step > 0 else ~move.lever)
         for k in range(_LEADS):  # its own kind's place, or else the worst
             if own[k].kind == kind or own[k].rank > own[place].rank:
                 place = k
@@ -195,10 +218,9 @@ def _keep_leads(
         if rank < lead.rank:
             if lead.kind != kind or rank < lead.rank - _FRESH * abs(rank):
                 lead.explored = 0
-            lead.cost, lead.penalty, lead.level, lead.met = cost[row], penalty[row], level[row], met[row]
+            lead.cost, lead.penalty, lead.level, lead.met = cost[row], penalties, level[row], met[row]
             lead.rank, lead.kind = rank, kind
-            for j in range(plans.shape[2]):
-                plans[who[row], place, j] = drafts[row, j]
+            _copy_in_order(plans[row], lead_plans[who[row], place])
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #7f0193ac
 _KEPT_BACK = 8  # One in this many evaluations is the reserve
@@ -225,56 +247,59 @@ class Trials:
         self.problem, self.X, self.ladders = problem, X, ladders_of(problem.features, X)
         self.states = np.zeros(len(X), _STATE)
         self.drafted, self.scored = np.zeros((2, len(X), _SEEN), np.int32)
-        self.best = np.zeros((len(X), PROPOSED, X.shape[1]), np.int64)  # The latest is at `found % PROPOSED`
+        self.width = max(problem.most_actions, 1)
+        self.best = np.zeros((len(X), PROPOSED, self.width), MOVE)  # The latest is at `found % PROPOSED`
         self.leads = np.zeros((len(X), _LEADS), _LEAD)
-        self.lead_plans = np.zeros((len(X), _LEADS, X.shape[1]), np.int64)
+        self.lead_plans = np.zeros((len(X), _LEADS, self.width), MOVE)
         self.leads["rank"] = self.states["budget"] = np.inf
-        self.states["left"], self.states["start"] = evaluations, self.judge(X, X)[1]
+        self.states["left"], self.states["start"] = evaluations, self.judge(np.arange(len(X)), X)[1]
         self.states["reserve"] = evaluations // _KEPT_BACK
         self.states["highest"], self.states["reached"] = _LOWEST_LEVEL, np.nan
         self.states["enough"] = 0 if problem.goal.numeric else logit(min(problem.goal.interval[0], 1 - 1e-12))
 
-    def judge(self, before: Floats, Y: Floats) -> tuple[Verdict, Floats]:
+    def actions(self, who: Ints, plans: Any) -> Actions:
+        "The values that `plans` set."
+        levers, steps = plans["lever"].astype(np.int64), plans["step"]
+        ladders = self.ladders.take(np.ravel_multi_index((who[:, None], levers), self.ladders.shape))
+        values = values_at(ladders, self.problem.features.grid, steps)
+        return Actions(np.ascontiguousarray(who), levers, np.where(steps == 0, np.nan, values))
+
+    def judge(self, who: Ints, Y: Floats) -> tuple[Verdict, Floats]:
         "The verdict on the rows `Y`, and their levels."
-        problem = self.problem
+        problem, before = self.problem, self.problem.rows_before(self.X, who)
         verdict = problem.judge(Y, True, before) if problem.careful else problem.guide(Y, before)
         return verdict, _levels(problem, verdict.score, verdict.progress)
 
-    def record(
-        self, who: Ints, drafts: Ints, A: Floats, cost: Floats, sizes: Ints, verdict: Verdict, level: Floats
-    ) -> None:
+    def record(self, who: Ints, plans: Any, cost: Floats, verdict: Verdict, level: Floats) -> None:
         "Learn from some allowed plans that have been scored."
-        problem, penalty, met = self.problem, np.multiply(self.problem.lever_penalty, sizes), verdict.met
+        problem, penalty, met = self.problem, float(self.problem.lever_penalty), verdict.met
         if problem.tolerance:
-            met = with_overshoots(problem, self.X[who], A, met)
+            met = with_overshoots(problem, self.X[who], self.actions(who, plans).matrix(self.X.shape[1]), met)
         _keep_best(
-            self.states, self.best, problem.slack, who, drafts, cost + penalty, level, met, verdict.score
+            self.states, self.best, problem.slack, penalty, who, plans, cost, level, met, verdict.score
         )
-        _keep_leads(self.states, self.leads, self.lead_plans, who, drafts, cost, penalty, level, met)
+        _keep_leads(self.states, self.leads, self.lead_plans, penalty, who, plans, cost, level, met)
 
-    def try_(self, who: Ints, drafts: Ints) -> None:
-        "Score the `drafts` that are new and under the budget, while evaluations last. Both arrays are reused."
-        problem, grid, budgets = self.problem, self.problem.features.grid, self.states["budget"].copy()
-        A, (keys, sizes) = np.empty((len(who), self.X.shape[1])), np.empty((2, len(who)), np.int64)
-        has_graph, penalty = problem.propagator.followers.any(), float(problem.lever_penalty)
-        limits = budgets, penalty, problem.max_levers
-        count = _sift(self.ladders, grid, *limits, self.drafted, who, drafts, A, keys, sizes)
-        if not count:
+    def try_(self, who: Ints, drafts: Any) -> None:
+        "Score the `drafts` that are new and under the budget, while evaluations last. Both arrays are overwritten."
+        problem, grid, shape = self.problem, self.problem.features.grid, (len(who), self.width)
+        kept = np.zeros(shape, MOVE), who, np.empty(shape, np.int64), np.empty(shape), np.empty_like(who)
+        money, penalty = np.empty(len(who)), float(problem.lever_penalty)
+        if not (count := _sift(self.ladders, grid, self.states, penalty, self.drafted, drafts, *kept, money)):
             return
-        who, drafts, A, keys, sizes = who[:count], drafts[:count], A[:count], keys[:count], sizes[:count]
-        before, money = self.X.take(who, axis=0), budgets[who] - penalty * sizes
-        Y, cost = problem.apply(before, A)
-        for further_too in (True, False) if has_graph or problem.of_kind("rule") else ():
-            spare = np.subtract(money, cost, out=np.full(count, -np.inf), where=cost < np.inf)
-            if not further_too:
-                drafts[spare > 0, -1] = NO_LEVER
-            _correct(self.ladders, grid, spare, who, drafts, A, keys, moved := np.zeros(count, bool))
-            if not len(rows := np.flatnonzero(moved)):
+        plans, who, levers, values, keys = (array[:count] for array in kept)
+        actions, money, moved = Actions(who, levers, values), money[:count], np.empty_like(who)
+        Y, cost = problem.apply(self.X, actions)
+        for further_too in (
+            (True, False) if problem.propagator.followers.any() or problem.of_kind("rule") else ()
+        ):
+            rows = moved[
+                : _correct(self.ladders, grid, further_too, money, cost, plans, *actions, keys, moved)
+            ]
+            if not len(rows):
                 break
-            Y[rows], cost[rows] = problem.apply(before.take(rows, axis=0), A.take(rows, axis=0))
+            Y[rows], cost[rows] = problem.apply(self.X, actions.take(rows))
         _admit(self.states, self.scored, who, keys, admitted := cost < money)
         if len(rows := np.flatnonzero(admitted)):
-            verdict, level = self.judge(before.take(rows, 0), Y.take(rows, 0))
-            self.record(
-                who[rows], drafts.take(rows, 0), A.take(rows, 0), cost[rows], sizes[rows], verdict, level
-            )
+            who, Y = who[rows], Y.take(rows, axis=0)
+            self.record(who, plans.take(rows, axis=0), cost[rows], *self.judge(who, Y))
