@@ -6,7 +6,9 @@
 __all__ = ['MAX_HYBRIDS', 'Outcome', 'local_cbfi', 'global_cbfi']
 
 # %% ../nbs/03_cbfi.ipynb #a672cde8
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any, TypeAlias
 
@@ -54,20 +56,26 @@ def _check_work(sets: int, cases: int) -> None:
         )
 
 
-def _hybrids(outcome: Outcome, X: Floats, Z: Floats, masks: Flags) -> Floats:
-    "The outcome by mask and case, where a case pairs a row of `X` with the same row of `Z`."
-    outcomes = np.empty(len(masks) * len(Z))
-    for chunk in chunks(len(outcomes), rows_in_budget(Z.shape[1])):
-        mask, case = np.divmod(np.arange(chunk.start, chunk.stop), len(Z))
-        outcomes[chunk] = outcome(np.where(masks[mask], X[case], Z[case]), case)
-    return outcomes.reshape(len(masks), len(Z))
+def _hybrids(outcome: Outcome, X: Floats, Z: Floats, masks: Flags, needed: Flags) -> Floats:
+    "The outcome by mask and case where `needed`. A case pairs a row of `X` with the same row of `Z`."
+    outcomes, places = np.full(needed.shape, np.nan), np.flatnonzero(needed.T)
+    for chunk in chunks(len(places), min(8192, rows_in_budget(Z.shape[1]))):
+        case, mask = np.divmod(places[chunk], len(masks))
+        hybrids = Z[case]
+        np.copyto(hybrids, X[case], where=masks[mask])
+        outcomes[mask, case] = outcome(hybrids, case)
+    return outcomes
 
 
 def _cases(outcome: Outcome, X: Floats, Z: Floats, masks: Flags, numeric: bool) -> dict[str, Floats]:
     "What each case adds to each column of the table, by set."
     ends = np.array([[True], [False]]).repeat(Z.shape[1], axis=1)
-    own, other, *rest = _hybrids(outcome, X, Z, np.vstack([ends, masks, ~masks]))
-    alone, without = np.split(np.array(rest), 2)
+    # Where the two rows agree on a whole set, its hybrids are the rows themselves.
+    differs = masks.astype(np.float32) @ (X != Z).T.astype(np.float32) > 0
+    needed = np.vstack([np.ones((2, len(Z)), bool), differs, differs])
+    outcomes = _hybrids(outcome, X, Z, np.vstack([ends, masks, ~masks]), needed)
+    (own, other), (alone, without) = outcomes[:2], np.split(outcomes[2:], 2)
+    alone, without = np.where(differs, alone, other), np.where(differs, without, own)
     if numeric:
         undefined = np.broadcast_to(np.nan, alone.shape)
         g4 = (own - without) - (alone - other)
@@ -78,9 +86,31 @@ def _cases(outcome: Outcome, X: Floats, Z: Floats, masks: Flags, numeric: bool) 
     return {"g1": g1, "g2": g2, "g3": g3, "g4": g4, "importance": g1 + g4}
 
 
-def _table(cases: Mapping[str, Floats], names: Sequence[Name], which: Any = slice(None)) -> pd.DataFrame:
-    means = {name: pd.DataFrame(each[:, which].T).mean().to_numpy() for name, each in cases.items()}
-    return pd.DataFrame(means, index=pd.Index(names, name="feature", tupleize_cols=False))
+def _pair_cases(outcome: Outcome, X: Floats, Z: Floats, masks: Flags, numeric: bool) -> dict[str, Floats]:
+    "As `_cases`, by pair of sets, and with `joint`."
+    i, j = np.triu_indices(len(masks), 1)
+    cases = _cases(outcome, X, Z, np.vstack([masks, masks[i] | masks[j]]), numeric)
+    alone = cases["g1"] if numeric else cases["g1"] + cases["g3"]
+    both = alone[len(masks) :]
+    joint = both - alone[i] - alone[j] if numeric else both * (1 - alone[i]) * (1 - alone[j])
+    return {name: each[len(masks) :] for name, each in cases.items()} | {"joint": joint}
+
+# %% ../nbs/03_cbfi.ipynb #29f42071
+_ARRAYS_PER_SET = 12  # That are held at once, each with a cell for every case
+
+
+def _table(
+    added_by: Callable[[Ints], Mapping[str, Floats]], cases: Ints, names: Sequence[Name], width: int
+) -> pd.DataFrame:
+    "The mean of what is `added_by` the `cases`, skipping NaN. They are taken a few at a time."
+    sums, counts = defaultdict[str, Any](float), defaultdict[str, Any](int)
+    size = rows_in_budget(_ARRAYS_PER_SET * len(names) + 2 * width)
+    for chunk in chunks(len(cases), size) or [slice(0)]:
+        for column, added in added_by(cases[chunk]).items():
+            sums[column] += np.nansum(added, axis=1)
+            counts[column] += (~np.isnan(added)).sum(axis=1)
+    index = pd.Index(names, name="feature", tupleize_cols=False)
+    return pd.DataFrame(sums, index) / pd.DataFrame(counts, index)
 
 
 def _outcomes(model: Model, schema: Schema, rows: Floats, numeric: bool) -> Floats:
@@ -137,16 +167,12 @@ def local_cbfi(
     def outcome(hybrids: Floats, _: Ints) -> Floats:
         return _outcomes(fitted, person.schema, hybrids, numeric)
 
-    X = np.broadcast_to(person.X, Z.shape)
-    if not pairs:
-        return _table(_cases(outcome, X, Z, masks, numeric), names)
-    i, j = np.triu_indices(len(sets), 1)
-    cases = _cases(outcome, X, Z, np.vstack([masks, masks[i] | masks[j]]), numeric)
-    alone = cases["g1"] if numeric else cases["g1"] + cases["g3"]
-    both = alone[len(sets) :]
-    joint = both - alone[i] - alone[j] if numeric else both * (1 - alone[i]) * (1 - alone[j])
-    cases = {name: each[len(sets) :] for name, each in cases.items()} | {"joint": joint}
-    return _table(cases, [f"{a} + {b}" for a, b in combinations(names, 2)])
+    def added_by(cases: Ints) -> dict[str, Floats]:
+        X = person.X.repeat(len(cases), axis=0)
+        return (_pair_cases if pairs else _cases)(outcome, X, Z[cases], masks, numeric)
+
+    names = [f"{a} + {b}" for a, b in combinations(names, 2)] if pairs else names
+    return _table(added_by, np.arange(len(Z)), names, Z.shape[1])
 
 # %% ../nbs/03_cbfi.ipynb #a27c07cd
 def global_cbfi(
@@ -178,21 +204,30 @@ def global_cbfi(
         raise ValueError(f"y has none of the model's labels, {labels}.")
     models = [model_of(model, goal_of(goal), trial) for goal in goals]
     usable, rng = _scorable(models[0], rows.X), np.random.default_rng(random_state)
-    truth = np.tile(truth[usable], repeats)
-    shuffled = np.concatenate([rng.permutation(usable) for _ in range(repeats)])
+    people, masks = np.tile(usable, repeats), np.array(list(sets.values()))
+    partners = np.concatenate([rng.permutation(usable) for _ in range(repeats)])
 
-    def outcome(hybrids: Floats, case: Ints) -> Floats:
+    def outcome(truths: Any, hybrids: Floats, case: Ints) -> Floats:
         if not labels:
-            return np.asarray(-((_outcomes(models[0], rows.schema, hybrids, True) - truth[case]) ** 2), float)
+            return np.asarray(
+                -((_outcomes(models[0], rows.schema, hybrids, True) - truths[case]) ** 2), float
+            )
         correct = np.zeros(len(hybrids))
         for label, fitted in zip(goals, models, strict=True):
-            own = truth[case] == label
+            own = truths[case] == label
             correct[own] = _outcomes(fitted, rows.schema, hybrids[own], numeric=False)
         return correct
 
-    masks = np.array(list(sets.values()))
-    cases = _cases(outcome, rows.X[np.tile(usable, repeats)], rows.X[shuffled], masks, numeric=not labels)
-    if not by_class:
-        return _table(cases, list(sets))
-    tables = {plain(label): _table(cases, list(sets), truth == label) for label in np.unique(truth)}
+    def added_by(cases: Ints) -> dict[str, Floats]:
+        own, others = people[cases], partners[cases]
+        return _cases(partial(outcome, truth[own]), rows.X[own], rows.X[others], masks, numeric=not labels)
+
+    def table(cases: Ints) -> pd.DataFrame:
+        return _table(added_by, cases, list(sets), rows.X.shape[1])
+
+    if not by_class:  # in order of label, so that most pieces need only one of `models`
+        return table(np.argsort(pd.factorize(truth[people])[0], kind="stable"))
+    tables = {
+        plain(label): table(np.flatnonzero(truth[people] == label)) for label in np.unique(truth[usable])
+    }
     return pd.concat(tables, names=["class"])
