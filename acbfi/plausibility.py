@@ -15,10 +15,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from ._util.arrays import Floats
+from ._util.arrays import Floats, Ints
 from ._util.terms import reading
-from .models.margins import LEAF, NODE, Margin, Requirement, joined_trees
+from .models.margins import LEAF, Margin, Requirement
 from .models.model import Verdict
+from .models.readers.forests import isolation_depths
 from .table.features import Features
 from .table.schema import Schema
 
@@ -37,18 +38,11 @@ def _columns(features: Features, sample: Floats) -> list[tuple[int, float]]:
     return columns
 
 
-def _nodes(tree: Any, features: Any, labels: Floats, medians: Floats) -> Any:
-    "One tree, over the features. A split on an indicator becomes two, one on each side of the label."
-    leaf, size = tree.children_left < 0, np.maximum(tree.n_node_samples, 2)
-    # A leaf that holds several rows would have taken about this many more cuts.
-    more_cuts = np.where(
-        size > 2, 2 * (np.log(size - 1) + np.euler_gamma) - 2 * (size - 1) / size, tree.n_node_samples - 1
-    )
-    column, nodes = np.where(leaf, 0, tree.feature), np.empty(tree.node_count, NODE)
-    nodes["cut"] = np.where(leaf, tree.compute_node_depths() - 1 + more_cuts, tree.threshold)
+def _over_features(nodes: Any, features: Ints, labels: Floats, medians: Floats) -> Any:
+    "The forest's `nodes` over the features. A split on an indicator becomes two, one on each side of the label."
+    nodes, leaf, column = nodes.copy(), nodes["feature"] == LEAF, np.maximum(nodes["feature"], 0)
     nodes["feature"] = np.where(leaf, LEAF, features[column])
-    nodes["left"], nodes["right"] = tree.children_left, tree.children_right
-    nodes["gap"] = np.where(medians[column] <= tree.threshold, nodes["left"], nodes["right"])
+    nodes["gap"] = np.where(medians[column] <= nodes["cut"], nodes["left"], nodes["right"])
     on_label = np.flatnonzero(~leaf & ~np.isnan(labels[column]))
     second, label = nodes[on_label], labels[column[on_label]]
     second["cut"], second["left"], second["right"] = label, nodes["right"][on_label], nodes["left"][on_label]
@@ -66,10 +60,9 @@ def total_depth(features: Features, sample: Floats, random_state: int) -> Margin
     cells = np.where(np.isnan(labels) | np.isnan(cells), cells, cells == labels)
     medians = np.nan_to_num(pd.DataFrame(cells).median().to_numpy())
     forest = IsolationForest(random_state=random_state).fit(np.where(np.isnan(cells), medians, cells))
-    trees = [
-        (_nodes(tree.tree_, places, labels, medians), np.zeros(1, np.int64)) for tree in forest.estimators_
-    ]
-    return Margin(*joined_trees(trees), np.zeros(sample.shape[1]), base=0.0, tolerance=_ROUNDING / 100)
+    depths = isolation_depths(forest)
+    nodes = _over_features(depths.nodes, places, labels, medians)
+    return Margin(nodes, depths.roots, np.zeros(sample.shape[1]), base=0.0, tolerance=_ROUNDING / 100)
 
 # %% ../nbs/internals/06_problem/02_plausibility.ipynb #d0807672
 @dataclass(frozen=True, eq=False)
