@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints, chunks
+from .._util.arrays import Flags, Floats, Ints, kernel_ready
+from .._util.kernels import kernel
 
 # %% ../../nbs/internals/13_suggest/01_candidates.ipynb #9fa72619
 FEWEST_ROWS = 30  # That can count as evidence
@@ -30,7 +31,8 @@ class Rounded(NamedTuple):
 
 def rounded(X: Floats) -> Rounded:
     "The matrix `X`, with the rounding that its values show."
-    rounding, slack, digits = np.zeros(X.shape), np.zeros(X.shape), np.zeros(X.shape[1])
+    X = np.asfortranarray(X)  # it is read a few columns at a time
+    rounding, slack, digits = np.zeros_like(X, np.float64), np.zeros_like(X, np.float64), np.zeros(X.shape[1])
     for j, cells in enumerate(X.T):
         sizes = np.abs(cells[np.abs(cells) > 0])
         single = np.array_equal(sizes.astype(np.float32), sizes) and (sizes % 1).any()
@@ -47,7 +49,7 @@ def rounded(X: Floats) -> Rounded:
         digits[j] = np.log10(typical / max(unit, precision * typical))
     return Rounded(X, rounding, slack, digits)
 
-# %% ../../nbs/internals/13_suggest/01_candidates.ipynb #882eb31d
+# %% ../../nbs/internals/13_suggest/01_candidates.ipynb #f0688b4f
 _BATCH, _MOST_BATCHES, _BATCHES_PER_PARDON, _KEPT = 6, 40, 6, 12
 
 
@@ -58,29 +60,50 @@ class Candidate(NamedTuple):
     signs: dict[int, int]  # +1 or -1, by column
 
 
-def _pairs_for(c: int, V: Floats, slack: Floats, pairs: Ints, any_constant: bool) -> Ints:
-    "The few `pairs` of columns of `V` that add up to column `c` in the most batches of rows."
-    (failures, passes), least, most = np.zeros((2, pairs.shape[1]), np.int64), V - slack, V + slack
-    for number, batch in enumerate(chunks(len(V), _BATCH)):
-        a, b = pairs
-        lows = least[batch].take(a, 1) + (least[batch] - most[batch, c, None]).take(b, 1)
-        highs = most[batch].take(a, 1) + (most[batch] - least[batch, c, None]).take(b, 1)
-        low, high = np.fmax.reduce(lows, axis=0), np.fmin.reduce(highs, axis=0)
-        failed = low > high if any_constant else (low > 0) | (high < 0)
-        failures, passes = failures + failed, passes + (~failed & ~np.isnan(low))
-        alive = np.flatnonzero(failures <= 1 + number // _BATCHES_PER_PARDON)
-        pairs, failures, passes = pairs.take(alive, 1), failures[alive], passes[alive]
-        if not len(alive):
-            break
-    return pairs[:, np.lexsort([-passes, failures])[:_KEPT]]
+@kernel
+def _try_pairs(
+    c: int, least: Floats, most: Floats, pairs: Ints, usable: Flags, any_constant: bool, left: Ints
+) -> int:
+    "How many `pairs` may add up to `c`. Each gets a row of `left`: its columns, its failures and its passes."
+    count, rows = 0, least.shape[1]
+    for k in range(len(pairs)):
+        a, b = pairs[k, 0], pairs[k, 1]
+        alive, failures, passes, start = usable[a] and usable[b], 0, 0, 0
+        while alive and start < rows:
+            low, high = -np.inf, np.inf  # of the constant, which a row with a gap leaves as they are
+            for i in range(start, min(start + _BATCH, rows)):
+                below, above = (
+                    least[a, i] + (least[b, i] - most[c, i]),
+                    most[a, i] + (most[b, i] - least[c, i]),
+                )
+                low, high = below if below > low else low, above if above < high else high
+            failed = low > high if any_constant else low > 0 or high < 0
+            failures, passes = failures + failed, passes + (not failed and low > -np.inf)
+            alive, start = failures <= 1 + start // (_BATCH * _BATCHES_PER_PARDON), start + _BATCH
+        if alive:
+            left[count, 0], left[count, 1], left[count, 2], left[count, 3] = a, b, failures, passes
+            count += 1
+    return count
+
+
+def _pairs_for(c: int, V: Floats, slack: Floats, pairs: Ints, usable: Flags, any_constant: bool) -> Ints:
+    "The few `pairs` of `usable` columns of `V` that add up to column `c` in the most batches of rows."
+    least, most, left = (
+        kernel_ready((V - slack).T),
+        kernel_ready((V + slack).T),
+        np.empty((len(pairs), 4), np.int64),
+    )
+    left = left[: _try_pairs(c, least, most, pairs, usable, any_constant, left)]
+    failures, passes = left[:, 2:].T.astype(np.int16)  # which NumPy sorts in linear time
+    return left[np.lexsort([-passes, failures])[:_KEPT], :2]
 
 
 def _often_together(present: Flags) -> Ints:
     "The pairs of columns that share enough rows, last column first."
     counts = present.T.astype(np.float32) @ present.astype(np.float32)
-    return np.array(np.nonzero(np.tril(counts >= FEWEST_ROWS, -1)))[:, ::-1]
+    return np.ascontiguousarray(np.argwhere(np.tril(counts >= FEWEST_ROWS, -1))[::-1])
 
-
+# %% ../../nbs/internals/13_suggest/01_candidates.ipynb #882eb31d
 def triples(data: Rounded) -> Iterator[Candidate]:
     "The sums, products and multiples that a few rows don't rule out."
     X, width = data.X, data.X.shape[1]
@@ -96,8 +119,7 @@ def triples(data: Rounded) -> Iterator[Candidate]:
             if product:  # a factor of c can't often be zero where c isn't
                 usable[:width] &= (X[rows] == 0).sum(axis=0) < (np.abs(X[rows]) > 0).sum(axis=0)
             if len(rows) >= FEWEST_ROWS:
-                found = _pairs_for(c, V[rows], slack[rows], pairs[:, usable[pairs].all(axis=0)], product)
-                for pair in found.T.tolist():
+                for pair in _pairs_for(c, V[rows], slack[rows], pairs, usable, product).tolist():
                     yield Candidate(product, {j: 1 for j in pair if j < width} | {c: -1})
 
 # %% ../../nbs/internals/13_suggest/01_candidates.ipynb #d14f7ee3

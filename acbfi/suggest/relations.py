@@ -75,12 +75,13 @@ class Formula:
 
     def compute(self, X: Floats, slack: Floats) -> tuple[Floats, Floats]:
         "Its value in each row, and how far the inputs' `slack` could move that."
-        inputs, signs = X[:, list(self.signs)], np.array(list(self.signs.values()))
-        value, slack = self.unrounded(X), slack[:, list(self.signs)]
+        value = self.unrounded(X)
         if not self.product:
-            return value, slack.sum(axis=1)
+            return value, slack[:, list(self.signs)].sum(axis=1)
         with np.errstate(all="ignore"):
-            widest = ((np.abs(inputs) + signs * slack) ** signs).prod(axis=1)
+            widest = reduce(
+                np.multiply, [(np.abs(X[:, j]) + s * slack[:, j]) ** s for j, s in self.signs.items()]
+            )
             return value, np.abs(widest * abs(self.factor / self.divisor) - np.abs(value))
 
     def misses(self, data: Rounded, exact_inputs: bool = False) -> int:
@@ -92,7 +93,7 @@ class Formula:
 # %% ../../nbs/internals/13_suggest/02_relations.ipynb #d7bebe57
 def _with_factor(formula: Formula, data: Rounded) -> Formula:
     "The product `formula`, with the shortest constant that fits as well as any."
-    value, target = formula.compute(data.X, data.slack)[0], data.X[:, formula.target]
+    value, target = formula.unrounded(data.X), data.X[:, formula.target]
     usable = (np.abs(value) > 0) & (target != 0)
     if not usable.any():
         return formula
@@ -139,8 +140,9 @@ def _tested(candidate: Candidate, data: Rounded) -> Formula | None:
     "The `candidate`, solved for the column that looks derived, if it holds and isn't chance."
     columns = sorted(candidate.signs)
     signs = [candidate.signs[j] for j in columns]
-    cells = np.ix_(np.flatnonzero(~np.isnan(data.X[:, columns]).any(axis=1)), np.array(columns))
-    own = Rounded(data.X[cells], data.rounding[cells], data.slack[cells], data.digits[columns])
+    complete = np.flatnonzero(~np.isnan(data.X[:, columns]).any(axis=1))
+    X, rounding, slack = (M.T[columns].take(complete, axis=1).T for M in (data.X, data.rounding, data.slack))
+    own = Rounded(X, rounding, slack, data.digits[columns])
     if len(own.X) < FEWEST_ROWS or not np.ptp(own.X, axis=0).all():
         return None
     places, holding = range(len(columns)), []
@@ -150,7 +152,7 @@ def _tested(candidate: Candidate, data: Rounded) -> Formula | None:
             target, candidate.product, {j: -signs[j] * signs[target] for j in places if j != target}
         )
         formula = _with_factor(formula, own) if candidate.product else formula
-        rows = int((~np.isnan(formula.compute(own.X, own.slack)[0])).sum())
+        rows = int((~np.isnan(formula.unrounded(own.X))).sum())
         if (misses := formula.misses(own)) <= _EXCEPTIONS * rows:
             holding.append(replace(formula, rows=rows, exceptions=misses))
 
