@@ -84,8 +84,11 @@ def _probes(feature: Feature, values: Floats) -> Floats:
         common = np.append(feature.profile.few if feature.profile.few is not None else [], np.nan)
         common = common[: 1 if feature.kind == "binary" else max(1, min(_LABELS, len(common) - 1))]
         block = np.where(np.isnan(values)[:, None], np.nan, values[:, None] == common)
-    frame = pd.DataFrame(block)
-    return np.asarray((frame - frame.mean()) / frame.std().where(frame.max() > frame.min(), 1))
+    known = block[~np.isnan(values)].T.astype(np.float64, order="C")
+    if known.shape[1] < 2:
+        return np.where(np.isnan(block), np.nan, 0.0)
+    spread = np.where(np.ptp(known, axis=1) > 0, known.std(axis=1, ddof=1), 1)
+    return np.asarray((block - known.mean(axis=1)) / spread)
 
 
 def _rank(values: Floats) -> Floats:
@@ -101,7 +104,7 @@ def _curves(features: Features, X: Floats, parents: list[int]) -> Floats:
     "Orthonormal columns that span smooth functions of `parents`, as rich as the complete rows `X` allow."
     terms = [np.ones((len(X), 1)), *([design_of(features, parents, X)(X)] if parents else [])]
     numbers = [X[:, j] for j in parents if isinstance(features.each[j].column, Numbers)]
-    curves = [_rank(values)[:, None] ** [1, 2, 3] for values in numbers]
+    curves = [np.vander(_rank(values), 4, increasing=True)[:, 1:] for values in numbers]
     curves += [(values[:, None] - values.mean()) ** 2 for values in numbers]
     firsts = [_probes(features.each[j], X[:, j])[:, :1] for j in parents[:_CROSSED]]
     curves += [a * b for a, b in combinations(firsts, 2)]
@@ -116,30 +119,46 @@ def _curves(features: Features, X: Floats, parents: list[int]) -> Floats:
     return np.asarray(U[:, sizes > 1e-9 * sizes[0]])
 
 
-def _best_step(U: Floats, left: Floats, values: Floats, region: Flags) -> tuple[float, Flags]:
-    "The most of `left` that a cut of `values` within `region` explains beyond `U`, and the rows below it."
-    rows = np.flatnonzero(region)[np.argsort(values[region], kind="stable")]
-    below = np.arange(1, len(rows) + 1)
-    novelty = below - (np.cumsum(U[rows], axis=0) ** 2).sum(axis=1)  # of the step, after projecting `U` out
-    between = np.diff(values[rows], append=values[rows[-1]]) > 0
-    usable = between & (np.minimum(below, len(rows) - below) >= _FEWEST_PER_SIDE) & (novelty > 1e-6)
-    gains = (np.cumsum(left[rows], axis=0) ** 2).sum(axis=1) / np.where(usable, novelty, np.inf)
-    return float(gains.max()), region & (values <= values[rows[gains.argmax()]])
+class _Cuts:
+    "The steps that come of cutting `values` within `region`, and how much of each lies outside a basis."
 
+    def __init__(self, U: Floats, values: Floats, region: Flags) -> None:
+        self.values, self.region = values, region
+        self.rows = rows = np.flatnonzero(region)[np.argsort(values[region], kind="stable")]
+        below = np.arange(1.0, len(rows) + 1)
+        between = np.diff(values[rows], append=values[rows[-1]]) > 0
+        self.novelty = np.where(
+            between & (np.minimum(below, len(rows) - below) >= _FEWEST_PER_SIDE), below, 0
+        )
+        self.project_out(U)
 
+    def _explained(self, columns: Floats) -> Floats:
+        sums = columns[self.rows].cumsum(axis=0)
+        return np.asarray(np.einsum("ij,ij->i", sums, sums))
+
+    def project_out(self, U: Floats) -> None:
+        self.novelty -= self._explained(U)
+
+    def best(self, left: Floats) -> tuple[float, Flags, Flags]:
+        "The most of `left` that one step explains, the rows below that step, and the region."
+        gains = self._explained(left) / np.where(self.novelty > 1e-6, self.novelty, np.inf)
+        below = self.region & (self.values <= self.values[self.rows[gains.argmax()]])
+        return float(gains.max()), below, self.region
+
+# %% ../../nbs/internals/05_scm/07_graph_check.ipynb #0a4060fa
 def _basis(features: Features, X: Floats, parents: list[int], child: Floats) -> Floats:
     "The curves of `parents`, and the steps that the columns `child` need."
-    U, regions = _curves(features, X, parents), [np.ones(len(X), bool)]
-    cuttable = [X[:, j] for j in parents]
+    U, new_regions, cuts = _curves(features, X, parents), [np.ones(len(X), bool)], list[_Cuts]()
     for _ in range(min(_MOST_STEPS, len(X) // _ROWS_PER_TERM - U.shape[1]) if parents else 0):
+        cuts += [_Cuts(U, X[:, j], region) for region in new_regions for j in parents]
         left = child - U @ (U.T @ child)
-        steps = [(*_best_step(U, left, values, region), region) for region in regions for values in cuttable]
-        gain, below, region = max(steps, key=lambda step: step[0])
+        gain, below, region = max((each.best(left) for each in cuts), key=lambda step: step[0])
         if gain <= _CHANCE * np.log(len(X)) * (left**2).sum() / len(X) + 1e-9:
             break
         step = below - U @ (U.T @ below)
-        U = np.column_stack([U, step / np.linalg.norm(step)])
-        regions += [below, region & ~below]
+        U, new_regions = np.column_stack([U, step / np.linalg.norm(step)]), [below, region & ~below]
+        for each in cuts:
+            each.project_out(U[:, -1:])
     return U
 
 
@@ -151,7 +170,9 @@ def _left_over(U: Floats, A: Floats) -> Floats:
     for c in np.flatnonzero(gaps.any(axis=0)):
         absent = U[gaps[:, c]]
         weights[:, c] = np.linalg.solve((1 + 1e-9) * np.eye(U.shape[1]) - absent.T @ absent, weights[:, c])
-    return np.where(gaps, 0, A - U @ weights)
+    A -= (weights.T @ U.T).T  # in the layout of `A`
+    A[gaps] = 0
+    return A
 
 # %% ../../nbs/internals/05_scm/07_graph_check.ipynb #c663ae69
 def _associations(U: Floats, A: Floats, B: Floats) -> tuple[Floats, Floats, Floats]:
@@ -160,17 +181,18 @@ def _associations(U: Floats, A: Floats, B: Floats) -> tuple[Floats, Floats, Floa
 
     there, a, b = ~np.isnan(A), _left_over(U, A), _left_over(U, B)
     rows = there.sum(axis=0)[:, None]
-    a_size, b_size, n = (a**2).sum(axis=0)[:, None], there.T @ b**2, np.maximum(rows, 1)
+    squares = a**2
+    a_size, b_size, n = squares.sum(axis=0)[:, None], there.T @ b**2, np.maximum(rows, 1)
     varies = (a_size > 1e-10 * n) & (b_size > 1e-10 * n) & (rows > 2 * U.shape[1])
     total, scale = np.abs(a.T @ b) * varies, np.where(varies, a_size * b_size, 1)
-    z = total / np.sqrt(np.maximum((a**2).T @ b**2, scale / n) * n / np.maximum(n - U.shape[1], 1))
+    z = total / np.sqrt(np.maximum(squares.T @ b**2, scale / n) * n / np.maximum(n - U.shape[1], 1))
     return rows[:, 0], (total / np.sqrt(scale)).max(axis=1), 2 * ndtr(-z.max(axis=1)) * B.shape[1]
 
 
 def _tests(propagator: Propagator, X: Floats) -> Iterator[pd.DataFrame]:
     "For each feature, its tests against the earlier ones that aren't its parents."
     features, order = propagator.features, propagator.order.tolist()
-    probes = [_probes(feature, X[:, j]) for j, feature in enumerate(features.each)]
+    probes = [np.asfortranarray(_probes(feature, X[:, j])) for j, feature in enumerate(features.each)]
     names = pd.Index(features.schema.names, dtype=object, tupleize_cols=False)
     for place, j in enumerate(order):
         parents = propagator.mechanisms[j].parents if j in propagator.mechanisms else []
@@ -179,7 +201,8 @@ def _tests(propagator: Propagator, X: Floats) -> Iterator[pd.DataFrame]:
         if not others or features.each[j].role == "derived" or complete.sum() < 2 * _FOLDS:
             continue
         own = probes[j][complete, : 1 if isinstance(features.each[j].column, Numbers) else None]
-        A, widths = np.hstack([probes[i] for i in others])[complete], [probes[i].shape[1] for i in others]
+        A, widths = np.vstack([probes[i].T for i in others]).T, [probes[i].shape[1] for i in others]
+        A = A if complete.all() else A.T.compress(complete, axis=1).T
         rows, effect, p = _associations(_basis(features, X[complete], parents, own), A, own)
         starts = np.cumsum(widths) - widths
         effect, p = np.maximum.reduceat(effect, starts), np.minimum.reduceat(p, starts) * widths

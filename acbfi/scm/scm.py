@@ -23,6 +23,7 @@ from .mechanisms import fit_mechanisms, given_mechanisms
 from .propagation import Propagator
 from ..table.background import read_background
 from ..table.columns import Numbers
+from ..table.feature import Feature
 from ..table.features import Features
 from ..table.schema import Rows, as_frame, read_row, read_rows
 
@@ -84,10 +85,10 @@ class SCM:
             j = read.schema.own_position(name)
             if isinstance(values, pd.Series) and not values.index.equals(read.index):
                 raise ValueError(f"The Series for {name!r} must have the same index as the rows.")
-            values = list(values) if pd.api.types.is_list_like(values) else [values]
-            if len(values) not in (1, len(A)):
-                raise ValueError(f"{name!r} has {len(values):,} values for {len(A):,} rows.")
-            A[:, j] = [np.nan if pd.isna(v) else self._fitted.features.each[j].code(v) for v in values]
+            codes = _codes(self._fitted.features.each[j], values)
+            if len(codes) not in (1, len(A)):
+                raise ValueError(f"{name!r} has {len(codes):,} values for {len(A):,} rows.")
+            A[:, j] = codes
         after = read.schema.frame(self.propagator.apply(read.X, A, read.schema)[0], read.index)
         if isinstance(rows, pd.DataFrame):  # keep the caller's layout, and columns such as an id
             return pd.DataFrame({c: (after if c in after else rows)[c] for c in rows.columns})
@@ -105,7 +106,17 @@ class SCM:
     def __repr__(self) -> str:
         return f"SCM({', '.join(f'{parent} → {child}' for parent, child in self.edges)})"
 
-# %% ../../nbs/02_scm.ipynb #c05fe9a0
+# %% ../../nbs/02_scm.ipynb #791d63de
+def _codes(feature: Feature, values: Any) -> Floats:
+    "One value or many as they stand in the matrix, with NaN for a gap."
+    column, array = feature.column, isinstance(values, pd.Series | np.ndarray) and values.ndim == 1
+    if isinstance(column, Numbers) and array and values.dtype.kind in "biuf":  # these need no check
+        numbers = pd.Series(values).to_numpy(np.float64, na_value=np.nan)
+        return numbers if column.whole else np.where(np.isfinite(numbers), column.nearest(numbers), numbers)
+    values = values if pd.api.types.is_list_like(values) else [values]
+    return np.array([np.nan if pd.isna(value) else feature.code(value) for value in values])
+
+
 def _noise(scm: SCM, rows: Any) -> pd.DataFrame:
     read, gaps = scm._read(rows), {}
     for j, mechanism in scm.propagator.mechanisms.items():
