@@ -22,7 +22,7 @@ from .domain.domain import Domain
 from .models.goal import goal_of
 from .models.meeting import labels_of, model_of
 from .models.model import Model
-from .models.scoring import judge_rows, why_refused
+from .models.scoring import ROWS_PER_CALL, judge_rows, why_refused
 from .models.trial import trial_rows
 from .table.schema import Rows, Schema, as_frame, read_row, read_rows, schema_of
 
@@ -59,7 +59,7 @@ def _check_work(sets: int, cases: int) -> None:
 def _hybrids(outcome: Outcome, X: Floats, Z: Floats, masks: Flags, needed: Flags) -> Floats:
     "The outcome by mask and case where `needed`. A case pairs a row of `X` with the same row of `Z`."
     outcomes, places = np.full(needed.shape, np.nan), np.flatnonzero(needed.T)
-    for chunk in chunks(len(places), min(8192, rows_in_budget(Z.shape[1]))):
+    for chunk in chunks(len(places), min(ROWS_PER_CALL, rows_in_budget(Z.shape[1]))):
         case, mask = np.divmod(places[chunk], len(masks))
         hybrids = Z[case]
         np.copyto(hybrids, X[case], where=masks[mask])

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
 from .._util.strata import STRATA, Strata, strata_of
+from ..models.scoring import ROWS_PER_CALL
 from ..problem import Problem
 from ..table.columns import MAX_CATEGORIES, Numbers
 
@@ -43,7 +44,7 @@ def _intervened(problem: Problem, Y: Floats, members: Ints, values: Floats) -> F
 def scores_after(problem: Problem, X: Floats, members: Ints, values: Floats) -> Floats:
     "By person and intervention, the score once the features `members` are set to `values`."
     scores, fixed = np.empty(len(X) * len(members)), _fixed(problem, X)
-    for chunk in chunks(len(scores), min(8192, rows_in_budget(X.shape[1]))):
+    for chunk in chunks(len(scores), min(ROWS_PER_CALL, rows_in_budget(X.shape[1]))):
         person, intervention = np.divmod(np.arange(chunk.start, chunk.stop), len(members))
         Y, acted = X.take(person, axis=0), members.take(intervention, axis=0)
         allowed = np.where(fixed[person[:, None], acted], np.nan, values.take(intervention, axis=0))
