@@ -15,6 +15,7 @@ from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
 from .._util.strata import STRATA, Strata, strata_of
 from ..models.scoring import ROWS_PER_CALL
 from ..problem import Problem
+from ..scm.propagation import Actions
 from ..table.columns import MAX_CATEGORIES, Numbers
 
 # %% ../../nbs/04_diagnosis.ipynb #805ee08a
@@ -27,18 +28,12 @@ def _fixed(problem: Problem, X: Floats) -> Flags:
     return np.asarray(np.isnan(problem.features.without_codes(X)) | _derived(problem))
 
 
-def _intervened(problem: Problem, Y: Floats, members: Ints, values: Floats) -> Flags:
-    "Set the features `members` of each row of `Y` to `values`, in place. Which rows have no value for a formula."
-    rows, propagator = np.arange(len(Y))[:, None], problem.propagator
-    # In a wide table most features have no children, and such rows can skip the graph.
-    carried = np.flatnonzero(propagator.reaches.any(axis=1)[members].any(axis=1))
-    A = np.full((len(carried), Y.shape[1]), np.nan)
-    A[rows[: len(A)], members[carried]] = values[carried]
-    after, costs = propagator.apply(Y[carried], A, problem.schema)
-    Y[rows, members] = np.where(np.isnan(values), Y[rows, members], values)
-    Y[carried], undefined = after, np.zeros(len(Y), bool)
-    undefined[carried] = np.isinf(costs[:, _derived(problem)]).any(axis=1)
-    return undefined
+def _scores(problem: Problem, X: Floats, actions: Actions) -> Floats:
+    "The score after each of `actions`, or NaN where a formula has no value."
+    derived = np.flatnonzero(_derived(problem))
+    Y, costs = problem.propagator.apply(X, actions, problem.schema, by_feature=len(derived) > 0)
+    scores = problem.guide(Y).score
+    return np.where(np.isinf(costs[:, derived]).any(axis=1), np.nan, scores) if len(derived) else scores
 
 
 def scores_after(problem: Problem, X: Floats, members: Ints, values: Floats) -> Floats:
@@ -46,10 +41,9 @@ def scores_after(problem: Problem, X: Floats, members: Ints, values: Floats) -> 
     scores, fixed = np.empty(len(X) * len(members)), _fixed(problem, X)
     for chunk in chunks(len(scores), min(ROWS_PER_CALL, rows_in_budget(X.shape[1]))):
         person, intervention = np.divmod(np.arange(chunk.start, chunk.stop), len(members))
-        Y, acted = X.take(person, axis=0), members.take(intervention, axis=0)
+        acted = members.take(intervention, axis=0)
         allowed = np.where(fixed[person[:, None], acted], np.nan, values.take(intervention, axis=0))
-        undefined = _intervened(problem, Y, acted, allowed)
-        scores[chunk] = np.where(undefined, np.nan, problem.guide(Y).score)
+        scores[chunk] = _scores(problem, X, Actions(person, acted, allowed))
     return scores.reshape(len(X), len(members))
 
 

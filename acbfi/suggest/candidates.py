@@ -72,14 +72,13 @@ def _try_pairs(
         while alive and start < rows:
             low, high = -np.inf, np.inf  # of the constant, which a row with a gap leaves as they are
             for i in range(start, min(start + _BATCH, rows)):
-                below, above = (
-                    least[a, i] + (least[b, i] - most[c, i]),
-                    most[a, i] + (most[b, i] - least[c, i]),
-                )
+                below = least[a, i] + (least[b, i] - most[c, i])
+                above = most[a, i] + (most[b, i] - least[c, i])
                 low, high = below if below > low else low, above if above < high else high
             failed = low > high if any_constant else low > 0 or high < 0
             failures, passes = failures + failed, passes + (not failed and low > -np.inf)
-            alive, start = failures <= 1 + start // (_BATCH * _BATCHES_PER_PARDON), start + _BATCH
+            alive = failures <= 1 + start // (_BATCH * _BATCHES_PER_PARDON)
+            start += _BATCH
         if alive:
             left[count, 0], left[count, 1], left[count, 2], left[count, 3] = a, b, failures, passes
             count += 1
@@ -88,11 +87,8 @@ def _try_pairs(
 
 def _pairs_for(c: int, V: Floats, slack: Floats, pairs: Ints, usable: Flags, any_constant: bool) -> Ints:
     "The few `pairs` of `usable` columns of `V` that add up to column `c` in the most batches of rows."
-    least, most, left = (
-        kernel_ready((V - slack).T),
-        kernel_ready((V + slack).T),
-        np.empty((len(pairs), 4), np.int64),
-    )
+    least, most = kernel_ready((V - slack).T), kernel_ready((V + slack).T)
+    left = np.empty((len(pairs), 4), np.int64)
     left = left[: _try_pairs(c, least, most, pairs, usable, any_constant, left)]
     failures, passes = left[:, 2:].T.astype(np.int16)  # which NumPy sorts in linear time
     return left[np.lexsort([-passes, failures])[:_KEPT], :2]
