@@ -14,6 +14,7 @@ from test_exactness import make_world
 
 from acbfi import Domain, Explainer, Lever, datasets
 from acbfi.models.model import Caller
+from acbfi.scm.propagation import Actions
 from acbfi.search.general.refining import General
 from acbfi.search.hints import hints
 
@@ -241,3 +242,25 @@ def test_three_hundred_features_take_few_rows_and_any_batch():
     assert [plan.actions for plan in explainer.prescribe_many(rows[::-1], General())][::-1] == [
         plan.actions for plan in plans
     ]
+
+
+def test_listed_actions_go_through_mechanisms_codes_and_rules_as_worked_out_by_hand():
+    domain = Domain(
+        [("a", "b"), ("b", "c")],
+        immutable=[],
+        mechanisms={"b": lambda parents: parents.a, "c": lambda parents: 2 * parents.b},
+        levers={"c": Lever(codes=[30]), "d": Lever(codes=[-9])},
+        rules=["a <= 20"],
+    )
+    problem = Explainer(lambda rows: rows.a, SQUARE, domain, desired=(50, None))._problem
+    X, nan = np.array([[10.0, 10, 10, -9], [1, 2, 3, 4]]), np.nan
+    plans = [(0, [0, 0], [12, nan]), (0, [1, 0], [11, 12]), (1, [0, 3], [nan, 7]), (1, [0, 0], [21, nan])]
+    actions = Actions(
+        *map(np.array, zip(*plans, (0, [0, 0], [20, nan]), strict=True))
+    )  # the last lands on c's code
+    Y, cost = problem.apply(X, actions)
+    assert Y[:3].tolist() == [[12, 12, 14, -9], [12, 11, 12, -9], [1, 2, 3, 7]]
+    moved = np.array([[2, 2, 4, 0], [2, 3, 2, 0], [0, 0, 0, 3]])
+    assert np.allclose(cost[:3], moved @ problem.features.limits["unit"]) and np.isinf(cost[3:]).all()
+    as_matrix = problem.apply(X[actions.who], actions.matrix(4))
+    assert np.array_equal(as_matrix[0], Y) and np.allclose(as_matrix[1], cost)

@@ -134,6 +134,8 @@ def _judge_parts(
 
 def judge_rows(models: Sequence[Model], schema: Schema, X: Floats, final: bool = True) -> list[Verdict]:
     "What each model says of the rows `X`. A row that it refuses has a score of NaN."
+    if 0 < len(X) <= ROWS_PER_CALL:
+        return [_judge_chunk(model, schema, X, final) for model in models]
     return [_judge_parts(model, schema, X, chunks(len(X), ROWS_PER_CALL), final) for model in models]
 
 

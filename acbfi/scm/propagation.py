@@ -65,7 +65,7 @@ class Actions(NamedTuple):
     "Plans, one in each row, as the levers that they set."
 
     who: Ints  # Whose each plan is
-    levers: Ints  # In order. A single row stands for every plan's
+    levers: Ints  # A single row stands for every plan's
     values: Floats  # NaN in the places that a plan doesn't use
 
     @staticmethod
@@ -102,14 +102,8 @@ def _propagate_rows(
             elif with_roots:
                 costs[i, j if by_feature else 0] += propagate_feature(graph, j, x, y, y, value, value, value)
         for j in children:
-            child, value, settings[j] = arrays.children[j], settings[j], np.nan
-            changes = child.form == IN_PYTHON or not np.isnan(value)
-            for e in range(child.first_edge, child.last_edge):
-                changes |= y[arrays.edges[e].parent] != x[arrays.edges[e].parent]
-            if changes:
-                costs[i, j if by_feature else 0] += propagate_feature(
-                    graph, j, x, y, y, value, value, given[i]
-                )
+            value, settings[j] = settings[j], np.nan
+            costs[i, j if by_feature else 0] += propagate_feature(graph, j, x, y, y, value, value, given[i])
 
 # %% ../../nbs/internals/05_scm/06_propagation.ipynb #c27bcd92
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@
 __all__ = ['MOST_PLANS', 'plans_under', 'Listing', 'try_cheaper_plans']
 
 # %% ../../nbs/internals/08_search/04_listing.ipynb #04f59658
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,22 +59,23 @@ class _Plans(NamedTuple):
     sizes: Ints
 
 
-def _affordable(problem: Problem, x: Floats, budget: float, most: int) -> _Plans | None:
-    "The plans whose own actions come under `budget`; `None` if there are more than `most`."
-    features, width = problem.features, problem.most_actions
+def _affordable(problem: Problem, X: Floats, budgets: Floats, most: int) -> Iterator[tuple[int, _Plans]]:
+    "Each person with at most `most` plans whose own actions come under their budget, and those plans."
+    features, penalty, width = problem.features, float(problem.lever_penalty), problem.most_actions
     spent, sizes = np.empty(most + 1), np.empty(most + 1, np.int64)
-    given = features.limits, features.grid, x, budget, float(problem.lever_penalty), spent, sizes
-    if not (count := _list_plans(*given, np.empty((0, width), np.int64), np.empty((0, width)))):
-        return None
-    levers, values = np.zeros((count, width), np.int64), np.full((count, width), np.nan)
-    _list_plans(*given, levers, values)
-    return _Plans(levers[1:], values[1:], sizes[1:count].copy())
+    no_rows = np.empty((0, width), np.int64), np.empty((0, width))
+    for i, x in enumerate(kernel_ready(features.without_codes(X))):
+        given = features.limits, features.grid, x, float(budgets[i]), penalty, spent, sizes
+        if count := _list_plans(*given, *no_rows):
+            levers, values = np.zeros((count, width), np.int64), np.full((count, width), np.nan)
+            _list_plans(*given, levers, values)
+            yield i, _Plans(levers[1:], values[1:], sizes[1:count].copy())
 
 
 def plans_under(problem: Problem, x: Floats, objective: float) -> Floats | None:
     "The allowed plans for the person `x` that beat `objective`, cheapest first; `None` if there are too many."
-    budget, known = float(objective - problem.slack), kernel_ready(problem.features.without_codes(x))
-    if (plans := _affordable(problem, known, budget, MOST_PLANS)) is None:
+    budget = objective - problem.slack
+    if (plans := dict(_affordable(problem, x[None], np.array([budget]), MOST_PLANS)).get(0)) is None:
         return None
     actions = Actions(np.zeros_like(plans.sizes), plans.levers, plans.values)
     objectives = problem.apply(x[None], actions)[1] + problem.lever_penalty * plans.sizes
@@ -110,10 +112,11 @@ def try_cheaper_plans(problem: Problem, X: Floats, objectives: Floats, most: int
     "Score the plans that beat each person's objective, for those who have at most `most`."
     listing = Listing(np.zeros(len(X), bool), np.full(X.shape, np.nan), np.zeros(len(X), np.int64))
     budgets, waiting, count = objectives - problem.slack, {}, 0
-    for i, x in enumerate(kernel_ready(problem.features.without_codes(X))):
-        if (plans := _affordable(problem, x, budgets[i], most)) is not None:
-            waiting[i], count = plans, count + len(plans.sizes)
-        if waiting and (i == len(X) - 1 or count >= min(MOST_PLANS, rows_in_budget(len(x)))):
+    for i, plans in _affordable(problem, X, budgets, most):
+        waiting[i], count = plans, count + len(plans.sizes)
+        if count >= min(MOST_PLANS, rows_in_budget(X.shape[1])):
             _score(problem, X, budgets, waiting, listing)
             waiting, count = {}, 0
+    if waiting:
+        _score(problem, X, budgets, waiting, listing)
     return listing

@@ -193,22 +193,22 @@ def _why_not(features: Features, j: int, now: float, value: float) -> str | None
         partial(features.quoted_value, j),
         reach_from(features.limits, j, now),
     )
-    start = show(now, exact=False)
+    start = partial(show, now, exact=False)
     only_listed = (
         lever.values or not isinstance(feature.column, Numbers) or feature.profile.encoded is not None
     )
     if value in feature.codes:
         reason = "that is a special code"
     elif (value - now) * features.limits[j]["direction"] < 0:
-        reason = f"it may only go {lever.direction} from {start}"
+        reason = f"it may only go {lever.direction} from {start()}"
     elif only_listed and feature.step is None and value not in feature.grid:
         reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
     elif not feature.bounds[0] <= value <= feature.bounds[1]:
         reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
     elif not low <= value <= high:
-        reason = f"it may move at most {lever.max_change} from {start}"
+        reason = f"it may move at most {lever.max_change} from {start()}"
     elif now - (least := least_move(features.limits, j, now)) < value < now + least:
-        reason = f"it must move at least {lever.min_change} from {start}"
+        reason = f"it must move at least {lever.min_change} from {start()}"
     else:
         return None
     return f"{features.quoted_name(j)} can't be set to {show(value)}: {reason}."

@@ -18,6 +18,8 @@ from .._util.arrays import Floats, Ints
 from .._util.names import Name, listing, unknown
 from ..domain.domain import Domain
 from acbfi.table.columns import (
+    IN_NUMPY,
+    Categories,
     Cells,
     Column,
     Dummies,
@@ -37,9 +39,17 @@ _Block: TypeAlias = tuple[
 _TAKES_BLOCKS = not pd.__version__.startswith("2.")
 
 
+def _cast(values: Floats, dtype: np.dtype[Any]) -> Any:
+    "`values` in `dtype`, or `None` if that is for integers and can't hold them all."
+    if dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):  # a gap
+        block = values.astype(dtype)
+    return block if (block == values).all() else None
+
+
 def _block(cells: Any, place: int) -> _Block:
-    in_numpy = type(cells) in (np.ndarray, pd.arrays.NumpyExtensionArray)
-    return np.asarray(cells)[None] if in_numpy else cells, np.array([place])
+    return np.asarray(cells)[None] if type(cells) in IN_NUMPY else cells, np.array([place])
 
 
 def _assembled(blocks: Iterable[_Block], index: pd.Index, labels: pd.Index) -> pd.DataFrame:
@@ -49,7 +59,9 @@ def _assembled(blocks: Iterable[_Block], index: pd.Index, labels: pd.Index) -> p
         return create_dataframe_from_blocks(blocks, index, labels)
     cells = dict.fromkeys(range(len(labels)))
     for block, places in blocks:
-        cells.update(zip(places.tolist(), block if block.ndim == 2 else [block], strict=True))
+        for place, column in zip(places.tolist(), block if block.ndim == 2 else [block], strict=True):
+            is_object = column.dtype == np.object_  # pandas would guess at a better dtype
+            cells[place] = pd.Series(column, dtype=object, copy=False) if is_object else column
     frame = pd.DataFrame(cells, copy=False)
     frame.index, frame.columns = index, labels
     return frame
@@ -64,11 +76,8 @@ class _Writer:
         self.others: list[int] = []
         by_dtype: dict[Any, list[int]] = {}
         for j, column in enumerate(columns):
-            if (
-                isinstance(column, Numbers)
-                and isinstance(column.dtype, np.dtype)
-                and column.dtype.kind != "O"
-            ):
+            in_numpy = isinstance(column, Numbers) and isinstance(column.dtype, np.dtype)
+            if in_numpy and column.dtype != np.object_:
                 by_dtype.setdefault(column.dtype, []).append(j)
             else:
                 self.others.append(j)
@@ -77,13 +86,11 @@ class _Writer:
             for dtype, features in by_dtype.items()
         ]
 
-    def __call__(self, X: Floats, index: pd.Index) -> tuple[pd.DataFrame, list[int]]:
+    def __call__(self, X: Floats) -> tuple[pd.DataFrame, list[int]]:
         blocks, one_by_one, widened = [], self.others.copy(), set()
         for dtype, features, places in self.plain:
             values = X.T if len(features) == X.shape[1] else X.T[features]
-            with np.errstate(invalid="ignore"):  # a gap among integers
-                block = values.astype(dtype, copy=False)
-            if dtype.kind == "f" or (block == values).all():
+            if (block := _cast(values, dtype)) is not None:
                 blocks.append((block, places))
             else:
                 one_by_one += features.tolist()
@@ -94,7 +101,7 @@ class _Writer:
                 blocks.append(_block(cells, self.places[name]))
                 if blocks[-1][0].dtype != usual[name]:
                     widened.add(j)
-        return _assembled(blocks, index, self.labels.view()), sorted(widened)
+        return _assembled(blocks, pd.RangeIndex.from_range(range(len(X))), self.labels), sorted(widened)
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #3b1bd873
 def _is_a_dummy(name: Name, feature: Name) -> ValueError:
@@ -157,14 +164,15 @@ class Schema:
         return _Writer(self.columns, self.header)
 
     def write(self, X: Floats) -> tuple[pd.DataFrame, list[int]]:
-        "A frame that may share the memory of `X`, and the features whose usual dtypes can't hold their values."
-        return self._writer(X, pd.RangeIndex(len(X)))
+        "A frame that is only to be read or copied, and the features whose usual dtypes can't hold their values."
+        return self._writer(X)
 
     def frame(self, X: Floats, index: pd.Index | None = None) -> pd.DataFrame:
         "The matrix `X` with the background's columns and dtypes."
-        return self._writer(np.array(X, order="F"), pd.RangeIndex(len(X)) if index is None else index.view())[
-            0
-        ]
+        frame = self.write(X)[0].copy()
+        if index is not None:
+            frame.index = index
+        return frame
 
     def values(self, x: Floats, which: Any = None) -> dict[Name, Any]:
         "The row `x`, or the features flagged in `which`, as plain values by name."
@@ -290,6 +298,14 @@ class Rows:
         return self
 
 
+def _only_numbers(schema: Schema, frame: pd.DataFrame) -> bool:
+    "Whether `frame` can be read as one block of floats."
+    has_labels = any(isinstance(column, Categories) for column in schema.columns)
+    return not has_labels and all(
+        isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes.tolist())
+    )
+
+
 def read_rows(schema: Schema, rows: Any) -> Rows:
     "Read a DataFrame, a 2-D array or a list of dicts."
     if isinstance(rows, np.ndarray) and rows.shape[1:] == (len(schema.header),):
@@ -300,8 +316,11 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
     frame = as_frame(rows, "rows")
     if len(frame) == 1:  # taking each column out of a frame would cost more than the search
         cells = {
-            name: [cell] for name, cell in zip(frame.columns, frame.to_numpy(dtype=object)[0], strict=True)
+            name: [cell]
+            for name, cell in zip(frame.columns.tolist(), frame.to_numpy(dtype=object)[0], strict=True)
         }
+    elif _only_numbers(schema, frame):
+        cells = dict(zip(frame.columns.tolist(), frame.to_numpy(np.float64).T, strict=True))
     else:
         cells = {name: column.array for name, column in frame.items()}
     X, schema, faults = schema.read(cells)

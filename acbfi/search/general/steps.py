@@ -100,12 +100,11 @@ def _place_after(grid: Floats, start: int, stop: int, limit: float) -> int:
 def furthest(ladder: Any, grid: Floats, step: int, money: float) -> int:
     "The furthest step on the same side as `step` that `money` pays for, or else the first."
     if step < 0:
-        reach = money / ladder.rate_down if ladder.rate_down > 0 else np.inf
-        place = _place_after(grid, ladder.below + ladder.low, ladder.below - 1, ladder.now - reach)
-        return int(place - ladder.below)
-    reach = money / ladder.rate_up if ladder.rate_up > 0 else np.inf
-    place = _place_after(grid, ladder.above + 1, ladder.above + ladder.high, ladder.now + reach)
-    return int(place - ladder.above)
+        rate, way, origin, least, most = ladder.rate_down, -1.0, ladder.below, ladder.low, -1
+    else:
+        rate, way, origin, least, most = ladder.rate_up, 1.0, ladder.above, 1, ladder.high
+    reach = money / rate if rate > 0 else np.inf
+    return int(_place_after(grid, origin + least, origin + most, ladder.now + way * reach) - origin)
 
 # %% ../../../nbs/internals/08_search/10_general/01_steps.ipynb #8a6eca8f
 _CATEGORIES = 400  # The commonest values of an unordered lever that get a ray

@@ -12,13 +12,14 @@ import numpy as np
 from scipy.special import logit
 
 from ..._util.arrays import Flags, Floats, Ints
-from ..._util.kernels import inner_kernel, kernel
+from ..._util.kernels import FALSE, TRUE, inner_kernel, kernel
 from ...models.model import LEAST_PROGRESS, Verdict
 from ...problem import Problem
 from ...scm.propagation import Actions
-from .moves import MOVE, size_of
+from .moves import MOVE, put, size_of
 from .steps import distance_to, furthest, ladders_of, price, value_at, values_at
 from ..rounds import PROPOSED, with_overshoots
+from ...table.schema import MAX_FEATURES
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #8f237c32
 _STATE = np.dtype(
@@ -37,81 +38,81 @@ _STATE = np.dtype(
     ]
 )
 _SEEN = 4096  # Hashes kept for each person. One that is overwritten only costs an evaluation
-_MULTIPLIER = 6364136223846793005
+# A hash is the sum of a plan's steps, each times its lever's random factor. The last factor is for the free lever.
+_FACTORS = np.random.RandomState(0).randint(-(2**63), 2**63, MAX_FEATURES + 1, np.int64)
 ZERO = cast(int, np.int64(0))  # With a literal 0, numba would compile the kernels that it is passed to twice
 _RETREAT = 0.6  # The share of its steps that a lever keeps, after breaking a rule
 
 
 @inner_kernel
-def _mixed(key: int, number: int) -> int:
-    key = (key + number + 1) * _MULTIPLIER
-    return key ^ ((key >> 32) & 0xFFFFFFFF)
-
-
-@inner_kernel
 def _is_new(seen: Ints, person: int, key: int) -> bool:
     "Whether `key` is new to this person's table, which then holds it."
-    place, mark = key % _SEEN, key >> 32
+    place, mark = (key >> 20) % _SEEN, key >> 32  # the low bits of a product are the least mixed
     old, seen[person, place] = seen[person, place], mark
     return bool(old != mark)
 
 
 @inner_kernel
-def _copy_in_order(draft: Any, plan: Any) -> None:
-    "Write the moves that `draft` uses in `plan`, which may be of another length."
-    for move in plan:
-        move.step, move.free = 0, False
+def _hash(draft: Any, exact: bool) -> int:
+    "Of the moves in any order: of their `exact` steps, or else of their directions."
+    key = ZERO
     for move in draft:
-        if move.step:
-            place = 0
-            for other in draft:
-                place += (other.step != 0) & (other.lever < move.lever)
-            plan[place] = move
+        key += _FACTORS[move.lever] * (move.step if exact else np.sign(move.step))
+    return key
 
 
 @inner_kernel
-def _write_actions(ladders: Any, grid: Floats, plan: Any, levers: Ints, values: Floats) -> int:
-    "Write the values that `plan` sets, and return its hash."
-    key = ZERO
-    for k, move in enumerate(plan):
-        levers[k], values[k] = move.lever, np.nan
-        if move.step:
-            values[k] = value_at(ladders[move.lever], grid, move.step)
-            key = _mixed(_mixed(key, move.lever), move.step)
-    return key
+def _write_actions(ladders: Any, grid: Floats, draft: Any, levers: Ints, values: Floats) -> int:
+    "Write the values that `draft` sets, and return its hash."
+    for k, move in enumerate(draft):
+        levers[k] = move.lever
+        values[k] = value_at(ladders[move.lever], grid, move.step) if move.step else np.nan
+    return _hash(draft, TRUE)
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #9d744bbe
 _NONE = -1
 
 
+@inner_kernel
+def _fit(ladders: Any, grid: Floats, budget: float, penalty: float, draft: Any) -> tuple[float, int]:
+    "Fit the free move to the budget. The money for the actions, or 0 if they cost more, and the draft's hash."
+    free, size, likely, least = _NONE, 0, 0.0, 0.0
+    for k in range(len(draft)):
+        move = draft[k]
+        if move.step:
+            ladder, size = ladders[move.lever], size + 1
+            move.free = move.free and not ladder.flat
+            if move.free:
+                free = k
+            else:
+                likely += price(ladder, grid, move.step)
+                least += ladder.unit * distance_to(ladder, grid, move.step)
+    money, free_lever = budget - penalty * size, _NONE
+    if not size or not least < money:
+        return 0.0, ZERO
+    if free != _NONE:
+        move, free_lever = draft[free], draft[free].lever
+        move.step = furthest(ladders[free_lever], grid, move.step, money - likely)
+    return money, _hash(draft, TRUE) + _FACTORS[MAX_FEATURES] * free_lever
+
+
 @kernel
 def _sift(
-    ladders: Any, grid: Floats, states: Any, penalty: float, drafted: Ints, drafts: Any, plans: Any,
-    who: Ints, levers: Ints, values: Floats, keys: Ints, money: Floats,
+    ladders: Any, grid: Floats, states: Any, penalty: float, drafted: Ints, drafts: Any, who: Ints,
+    levers: Ints, values: Floats, keys: Ints, money: Floats,
 ) -> int:  # fmt: skip
-    "Fit the drafts to each person's budget, write those worth propagating from the front on, and count them."
+    "Fit the drafts to each person's budget, move those worth propagating to the front, and count them."
+    for row, i in enumerate(who):
+        money[row], keys[row] = _fit(ladders[i], grid, states[i].budget, penalty, drafts[row])
+    for row, i in enumerate(who):  # in a short loop of their own, many look-ups wait for memory at once
+        money[row] = money[row] if _is_new(drafted, i, keys[row]) else 0.0
     count = 0
     for row in range(len(who)):
-        i, draft = who[row], drafts[row]
-        own, free, likely, least = ladders[i], _NONE, 0.0, 0.0
-        for k, move in enumerate(draft):
-            if move.step:
-                ladder = own[move.lever]
-                move.free = move.free and not ladder.flat
-                if move.free:
-                    free = k
-                else:
-                    likely += price(ladder, grid, move.step)
-                    least += ladder.unit * distance_to(ladder, grid, move.step)
-        size, free_lever = size_of(draft), _NONE
-        money[count] = states[i].budget - penalty * size
-        if size and least < money[count]:
-            if free != _NONE:
-                move, free_lever = draft[free], draft[free].lever
-                move.step = furthest(own[free_lever], grid, move.step, money[count] - likely)
-            _copy_in_order(draft, plans[count])
-            who[count], keys[count] = i, _write_actions(own, grid, plans[count], levers[count], values[count])
-            count += _is_new(drafted, i, _mixed(keys[count], free_lever))
+        if money[row]:
+            keys[count] = _write_actions(ladders[who[row]], grid, drafts[row], levers[count], values[count])
+            for k in range(drafts.shape[1]):
+                drafts[count, k] = drafts[row, k]
+            who[count], money[count], count = who[row], money[row], count + 1
     return count
 
 
@@ -125,7 +126,7 @@ def _correct(
     for row in range(len(who)):
         own, spare = ladders[who[row]], money[row] - cost[row]
         for move in plans[row]:
-            if move.free and (further_too or not spare > 0):
+            if move.free and move.step and (further_too or not spare > 0):
                 ladder, old = own[move.lever], move.step
                 if cost[row] < np.inf:
                     move.step = furthest(ladder, grid, old, price(ladder, grid, old) + spare)
@@ -138,11 +139,17 @@ def _correct(
 
 
 @kernel
-def _admit(states: Any, scored: Ints, who: Ints, keys: Ints, admitted: Flags) -> None:
-    "Narrow `admitted` to the new plans, while evaluations last."
+def _admit(
+    states: Any, scored: Ints, money: Floats, cost: Floats, who: Ints, keys: Ints, admitted: Ints
+) -> int:
+    "List the drafts that are new and affordable, while evaluations last, and count them."
+    count = 0
     for row, i in enumerate(who):
-        admitted[row] = admitted[row] and states[i].left > states[i].reserve and _is_new(scored, i, keys[row])
-        states[i].left -= admitted[row]
+        if cost[row] < money[row] and states[i].left > states[i].reserve:
+            new = _is_new(scored, i, keys[row])
+            admitted[count], count = row, count + new
+            states[i].left -= new
+    return count
 
 # %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #c5f640bf
 _LEAD = np.dtype(
@@ -171,6 +178,19 @@ def _rank(state: Any, cost: float, penalty: float, level: float, met: bool) -> f
     stretch = min(max(stretch, _LEAST_STRETCH), 1.0) if met else max(stretch, 1.0)
     promise: float = cost * stretch + penalty
     return promise if promise < _HOPEFUL * state.budget and (met or gain > 0) else np.inf
+
+
+@inner_kernel
+def _copy_in_order(draft: Any, plan: Any) -> None:
+    "Write the moves that `draft` uses in `plan`, which may be of another length."
+    for move in plan:
+        move.step = 0
+    for move in draft:
+        if move.step:
+            place = 0
+            for other in draft:
+                place += other.step != 0 and other.lever < move.lever
+            put(plan[place], move.lever, move.step, False)
 
 
 @kernel
@@ -205,10 +225,7 @@ def _keep_leads(
         rank = _rank(state, cost[row], penalties, level[row], met[row])
         if rank == np.inf:
             continue
-        kind, place = ZERO, 0
-        for move in plans[row]:
-            if move.step:
-                kind = _mixed(kind, move.lever if move.step > 0 else ~move.lever)
+        kind, place = _hash(plans[row], FALSE), 0
         for k in range(_LEADS):  # its own kind's place, or else the worst
             if own[k].kind == kind or own[k].rank > own[place].rank:
                 place = k
@@ -229,11 +246,11 @@ _LOWEST_LEVEL = -1e100  # Of a row that the model refuses
 
 def _levels(problem: Problem, score: Floats, progress: Floats) -> Floats:
     if problem.goal.numeric:
-        (low, high), spread = problem.goal.interval, problem.models[0].spread
-        # Progress stops at its least, but the distance goes on.
-        with np.errstate(invalid="ignore"):  # an infinite score
-            far = np.minimum(np.minimum(score - low, high - score) / spread, np.log(LEAST_PROGRESS))
-        level = np.where(progress > LEAST_PROGRESS, np.log(progress), far)
+        level = np.log(progress)
+        if (far := progress <= LEAST_PROGRESS).any():  # progress stops at its least, but the distance goes on
+            (low, high), spread = problem.goal.interval, problem.models[0].spread
+            with np.errstate(invalid="ignore"):  # an infinite score
+                level[far] = np.minimum(np.minimum(score - low, high - score) / spread, level)[far]
     else:
         level = np.log(progress / np.maximum(1 - progress, 1e-12))
     # Rounded, so that a model's last digits, which can vary with the batch, don't break ties.
@@ -247,6 +264,7 @@ class Trials:
         self.problem, self.X, self.ladders = problem, X, ladders_of(problem.features, X)
         self.states = np.zeros(len(X), _STATE)
         self.drafted, self.scored = np.zeros((2, len(X), _SEEN), np.int32)
+        self.needs_correcting = problem.propagator.followers.any() or bool(problem.of_kind("rule"))
         self.width = max(problem.most_actions, 1)
         self.best = np.zeros((len(X), PROPOSED, self.width), MOVE)  # The latest is at `found % PROPOSED`
         self.leads = np.zeros((len(X), _LEADS), _LEAD)
@@ -282,24 +300,21 @@ class Trials:
 
     def try_(self, who: Ints, drafts: Any) -> None:
         "Score the `drafts` that are new and under the budget, while evaluations last. Both arrays are overwritten."
-        problem, grid, shape = self.problem, self.problem.features.grid, (len(who), self.width)
-        kept = np.zeros(shape, MOVE), who, np.empty(shape, np.int64), np.empty(shape), np.empty_like(who)
-        money, penalty = np.empty(len(who)), float(problem.lever_penalty)
-        if not (count := _sift(self.ladders, grid, self.states, penalty, self.drafted, drafts, *kept, money)):
+        problem, grid, penalty = self.problem, self.problem.features.grid, float(self.problem.lever_penalty)
+        levers, values = np.empty(drafts.shape, np.int64), np.empty(drafts.shape)
+        arrays = drafts, who, levers, values, np.empty_like(who), np.empty(len(who))
+        if not (count := _sift(self.ladders, grid, self.states, penalty, self.drafted, *arrays)):
             return
-        plans, who, levers, values, keys = (array[:count] for array in kept)
-        actions, money, moved = Actions(who, levers, values), money[:count], np.empty_like(who)
+        drafts, who, levers, values, keys, money = (array[:count] for array in arrays)
+        actions, listed = Actions(who, levers, values), np.empty_like(who)
         Y, cost = problem.apply(self.X, actions)
-        for further_too in (
-            (True, False) if problem.propagator.followers.any() or problem.of_kind("rule") else ()
-        ):
-            rows = moved[
-                : _correct(self.ladders, grid, further_too, money, cost, plans, *actions, keys, moved)
+        for further_too in (True, False) if self.needs_correcting else ():
+            rows = listed[
+                : _correct(self.ladders, grid, further_too, money, cost, drafts, *actions, keys, listed)
             ]
             if not len(rows):
                 break
             Y[rows], cost[rows] = problem.apply(self.X, actions.take(rows))
-        _admit(self.states, self.scored, who, keys, admitted := cost < money)
-        if len(rows := np.flatnonzero(admitted)):
+        if len(rows := listed[: _admit(self.states, self.scored, money, cost, who, keys, listed)]):
             who, Y = who[rows], Y.take(rows, axis=0)
-            self.record(who, plans.take(rows, axis=0), cost[rows], *self.judge(who, Y))
+            self.record(who, drafts.take(rows, axis=0), cost[rows], *self.judge(who, Y))
