@@ -121,6 +121,7 @@ class Problem(Goals):
     excluded: tuple[int, ...] = ()  # Levers that this person ruled out
     banned: Flags | None = None  # Earlier plans' levers, with which a plan's may not nest
     careful: bool = False  # Searches ask for final verdicts
+    threads: int = 1  # For the exact search to share its people among
 
     @property
     def features(self) -> Features:

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from threading import Event
 from typing import Any, NamedTuple
@@ -33,15 +34,17 @@ from ..table.schema import Rows
 _GENERAL_ROWS = 64
 _EXACT_ROWS = 200, 2000  # For the largest models, and for the smallest
 _NODE_VISITS = 20_000_000  # Rows times tree nodes in one chunk: under a second's work
-_WORTH_SHARING = 100  # Fewer rows than this take less time than handing them to another worker
 
 
-def _default_size(problem: Problem, exact: bool, rows_per_worker: int) -> int:
-    if not exact:
-        return min(_GENERAL_ROWS, rows_per_worker)
-    nodes = sum(len(m.nodes) for copy in problem.copies for r in copy.requirements for m in r.term.inputs())
-    size = int(np.clip(_NODE_VISITS // (nodes + 1), *_EXACT_ROWS))
-    return min(size, max(rows_per_worker, _WORTH_SHARING))
+def _default_size(problem: Problem, exact: bool, rows: int, shares: int) -> int:
+    "A size that cuts `rows` into even chunks, at least `shares` of them."
+    most = _GENERAL_ROWS
+    if exact:
+        nodes = sum(
+            len(m.nodes) for copy in problem.copies for r in copy.requirements for m in r.term.inputs()
+        )
+        most = int(np.clip(_NODE_VISITS // (nodes + 1), *_EXACT_ROWS))
+    return math.ceil(rows / max(math.ceil(rows / most), shares)) or 1
 
 # %% ../../nbs/internals/08_search/13_batches.ipynb #504119ff
 class _Job(NamedTuple):
@@ -139,15 +142,16 @@ def _bar(total: int, shown: bool) -> Any:
     return tqdm(total=total, desc="Plans", unit=" rows", delay=_QUIET_SECONDS, disable=not shown)
 
 
-def _workers(n_jobs: int | None, exact: bool) -> tuple[int, str | None]:
-    "How many workers to use, and which kind to prefer."
+def _workers(n_jobs: int | None, exact: bool) -> tuple[int, str | None, bool]:
+    "How many workers to use, which kind to prefer, and whether they will be threads."
     from joblib import effective_n_jobs, parallel_config
+    from joblib.parallel import get_active_backend
 
     with parallel_config() as config:
         prefer = config["prefer"] if isinstance(config["prefer"], str) else "threads" if exact else None
         # joblib forgets a configured n_jobs when threads are preferred, so it is passed on by hand.
         n_jobs = n_jobs or (config["n_jobs"] if isinstance(config["n_jobs"], int) else None)
-    return effective_n_jobs(n_jobs), prefer
+    return effective_n_jobs(n_jobs), prefer, getattr(get_active_backend(prefer)[0], "uses_threads", False)
 
 
 @contextmanager
@@ -197,9 +201,12 @@ def solve_all(
         results.status[i], results.note[i] = Status.invalid_row, fault
     people = np.flatnonzero(results.status != Status.invalid_row)
     exact = search is None and not problem.why_not_exact
-    workers, prefer = _workers(n_jobs, exact)
-    size = chunk_size or _default_size(problem, exact, math.ceil(len(people) / workers) or 1)
+    workers, prefer, in_threads = _workers(n_jobs, exact)
+    shares_chunks = exact and in_threads
+    size = chunk_size or _default_size(problem, exact, len(people), 1 if shares_chunks else workers)
     groups = [people[chunk] for chunk in chunks(len(people), size)]
+    if shares_chunks and 0 < len(groups) < workers:
+        problem, workers = replace(problem, threads=workers // len(groups)), len(groups)
     cells = (rows.X[group].tobytes() for group in groups)
     with (
         _answers(_Job(problem, search), cells, workers, prefer) as answers,

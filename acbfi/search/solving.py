@@ -99,13 +99,23 @@ def _refused_ties(problem: Problem, X: Floats, proposal: Proposal, people: Ints,
     return np.array(sorted(learnt), dtype=np.int64)
 
 
+def _ties_should_hold(problem: Problem) -> bool:
+    "A tied vote goes to the first class, and a threshold includes its ends."
+    return not problem.tolerance and not any(model.by_label and model.label for model in problem.models)
+
+
 def _prove(
-    problem: Problem, results: ResultArrays, people: Ints, refused: Floats, rooms: tuple[int, ...] = _ROOMS
+    problem: Problem,
+    results: ResultArrays,
+    people: Ints,
+    refused: Floats,
+    trusts_ties: bool,
+    rooms: tuple[int, ...] = _ROOMS,
 ) -> None:
     cells = 2 * NEAR_TIES * rooms[0] * results.before.shape[1]
     for batch in (people[chunk] for chunk in chunks(len(people), rows_in_budget(cells))):
         X, old, ties = results.before[batch], results.take(batch), refused[batch]
-        proposal, proof = exact_search(problem, X, rooms[0], ties)
+        proposal, proof = exact_search(problem, X, rooms[0], ties, trusts_ties=trusts_ties)
         new, trusted = accept_proof(problem, X, proposal, proof)
         new.evaluations[:] += old.evaluations
         new.bound[trusted] = np.maximum(new.bound, old.bound)[trusted]
@@ -115,10 +125,17 @@ def _prove(
         if problem.tolerance and not trusted.all():
             again = _refused_ties(problem, X, proposal, np.flatnonzero(~trusted), ties)
             refused[batch] = ties
-            _prove(problem, results, batch[again], refused, rooms)
+            _prove(problem, results, batch[again], refused, False, rooms)
+        if trusts_ties:
+            _prove(problem, results, batch[new.undecided & proof.cheapest & trusted], refused, False, rooms)
         if rooms[1:]:
             _prove(
-                problem, results, batch[new.undecided & proof.needs_more_memory & trusted], refused, rooms[1:]
+                problem,
+                results,
+                batch[new.undecided & proof.needs_more_memory & trusted],
+                refused,
+                False,
+                rooms[1:],
             )
 
 # %% ../../nbs/internals/08_search/12_solving.ipynb #9c27ac11
@@ -176,12 +193,8 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     "Accepted results for the rows `X`. A `search` of `None` is the default one."
     results, reached = blank_results(X), np.full(len(X), np.nan)
     provable = problem.known(X) if search is None and not problem.why_not_exact else np.zeros(len(X), bool)
-    _prove(
-        problem,
-        results,
-        np.flatnonzero(provable),
-        np.full((len(X), MOST_TIES if problem.tolerance else 0), np.nan),
-    )
+    refused = np.full((len(X), MOST_TIES if problem.tolerance else 0), np.nan)
+    _prove(problem, results, np.flatnonzero(provable), refused, _ties_should_hold(problem))
     if not provable.all():
         results.put(~provable, accept_first(problem, X[~provable])[0])
     for i in np.flatnonzero(results.undecided):

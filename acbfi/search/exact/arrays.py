@@ -15,7 +15,7 @@ from ..._util.arrays import Flags, Floats, Ints
 from ..._util.kernels import compiled_if
 from ..._util.programs import Programs, compile_terms
 from ..._util.terms import Term, reading
-from ...models.margins import Margin, joined_trees
+from ...models.margins import Margin, children_of, joined_trees
 from ...problem import Problem
 from ...scm.graph_arrays import GraphArrays, is_linear
 from ...scm.propagation import Propagator
@@ -30,11 +30,14 @@ _CONDITION = np.dtype(
     [(name, "i8") for name in ("first_sum", "last_sum", "program", "reads_features", "can_wait")]
 )
 
+_PUSH = np.dtype([("parent", "i8"), ("slope", "f8")])
+
 
 class SearchArrays(NamedTuple):
     "A problem, as the exact search's kernels read it."
 
     nodes: Any
+    children: Ints
     roots: Ints
     sums: Any  # Each has the trees `roots[first_tree:last_tree]`, and perhaps a smooth part
     slopes: Floats  # By sum and feature, signed
@@ -43,6 +46,7 @@ class SearchArrays(NamedTuple):
     smooth: SmoothArrays
     conditions: Any  # One per requirement. `program` is -1 if it is just its one sum
     programs: Programs
+    has_lines: bool | None
     has_programs: bool | None  # These two are switches, so that a plain problem compiles less
     has_smooth: bool | None
     graph: GraphArrays
@@ -50,6 +54,11 @@ class SearchArrays(NamedTuple):
     movers: Ints  # The features that can change, parents first. The kernels number them by place in here
     places: Ints  # Each feature's place in `movers`, or -1
     follows: Flags  # By mover: the graph can move it
+    followers: Ints  # Those movers
+    pushes: (
+        Any  # For each mover in turn, its parents that can move: each one's slope, or 0 if that isn't a line
+    )
+    first_push: Ints  # By mover, and one more
     linear: Flags  # By mover: the graph moves it by a slope on each parent that can move
     has_flows: bool  # Some mover is linear
     reaches: Flags  # By mover and mover
@@ -137,6 +146,12 @@ def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
     return np.array(records, _SUM)
 
 # %% ../../../nbs/internals/08_search/02_exact/02_arrays.ipynb #9c349e63
+def _pushes(graph: GraphArrays, j: int, places: Ints, linear: bool) -> list[tuple[int, float]]:
+    edges = graph.edges[graph.children[j]["first_edge"] : graph.children[j]["last_edge"]]
+    slopes = {places[edge["parent"]]: edge["slope"] if linear else 0.0 for edge in edges}
+    return [(parent, slope) for parent, slope in slopes.items() if parent >= 0]
+
+
 def _laid_out(problem: Problem) -> SearchArrays:
     propagator, d = problem.propagator, len(problem.features.each)
     conditions, sums, programs, reads = _conditions(problem)
@@ -149,11 +164,13 @@ def _laid_out(problem: Problem) -> SearchArrays:
     linear = np.array(
         [propagator.followers[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
     )
+    pushes = [_pushes(propagator.arrays, j, places, own) for j, own in zip(movers, linear, strict=True)]
     smooth = [margin.smooth for margin, _ in sums if margin.smooth is not None]
     # Each mix of switches is compiled apart, so there are just three: plain, with programs and curves, and with all.
     rich = compiled_if(smooth or (conditions["program"] >= 0).any() or propagator.arrays.has_curves)
     return SearchArrays(
         nodes=nodes,
+        children=children_of(nodes),
         roots=roots,
         sums=_sum_records(sums, conditions),
         slopes=slopes,
@@ -162,6 +179,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         smooth=smooth_arrays(smooth, d),
         conditions=conditions,
         programs=programs,
+        has_lines=compiled_if(rich or slopes.any() or propagator.followers.any()),
         has_programs=rich,
         has_smooth=compiled_if(smooth),
         graph=propagator.arrays._replace(has_curves=rich),
@@ -169,7 +187,10 @@ def _laid_out(problem: Problem) -> SearchArrays:
         movers=movers,
         places=places,
         follows=propagator.followers[movers],
+        pushes=np.array([push for own in pushes for push in own], _PUSH),
+        first_push=np.cumsum([0, *map(len, pushes)]),
         linear=linear,
+        followers=np.flatnonzero(propagator.followers[movers]),
         has_flows=bool(linear.any()),
         reaches=np.ascontiguousarray(propagator.reaches[movers][:, movers]),
         affects=np.ascontiguousarray((reads | reads @ propagator.reaches.T)[:, movers]),

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Flags, Floats
+from ..._util.arrays import Flags, Floats, Ints
 from ..._util.kernels import inner_kernel
 from ..._util.programs import run
-from ...models.margins import leaf_value
+from ...models.margins import leaf_values
 from .arrays import SearchArrays
 from .smooth import bound_smooth, start_smooth
 
@@ -27,6 +27,7 @@ STATE = np.dtype(
             "dropped_tie_cost",
             "f8",
         ),  # The cheapest near tie that there was no room for, or undecided overshoot
+        ("trusts_ties", "i8"),  # A near tie is taken to hold
         ("pause_at", "i8"),  # The work at which this pass gives up
         *[(name, "i8") for name in ("work", "work_limit", "points", "needs_more_memory", "must_restart")],
     ]
@@ -43,15 +44,17 @@ class PersonArrays(NamedTuple):
     active: Flags  # By condition: it isn't waived or waiting
     lows: Floats
     highs: Floats
+    walking: Ints  # Room for `leaf_values`
+    leaves: Floats
 
 
 def person_arrays(arrays: SearchArrays) -> PersonArrays:
     d, count = len(arrays.places), len(arrays.conditions)
     row, known = np.empty((2, d))
     lows, highs = np.empty((2, 2 * d + len(arrays.sums)))
-    return PersonArrays(
-        np.zeros(1, STATE), row, known, np.empty((count, 2)), np.empty(count, bool), lows, highs
-    )
+    levels, active = np.empty((count, 2)), np.empty(count, bool)
+    walking, leaves = np.empty((2, len(arrays.roots)), np.uint32), np.empty(len(arrays.roots))
+    return PersonArrays(np.zeros(1, STATE), row, known, levels, active, lows, highs, walking, leaves)
 
 
 @inner_kernel
@@ -113,9 +116,10 @@ def _sum_at_point(arrays: SearchArrays, person: PersonArrays, g: int) -> Any:
     "Set sum `g` to its value at the point, and return its signature."
     own, nodes, point = arrays.sums[g], arrays.nodes, person.lows
     total, whole, signature = 0.0, own.votes != 0, np.uint64(g + 1)
-    for root in arrays.roots[own.first_tree : own.last_tree]:
-        value = leaf_value(nodes, root, point)
-        total, whole, signature = total + value, whole and value == np.rint(value), _mix(signature, value)
+    roots = arrays.roots[own.first_tree : own.last_tree]
+    leaf_values(nodes, arrays.children, roots, point, person.walking, person.leaves)
+    for value in person.leaves[: len(roots)]:
+        total, whole, signature = total + value, whole & (value == np.rint(value)), _mix(signature, value)
     signature = _mix(np.uint64(g + 1), total) if whole else signature
     total = own.base + own.sign * total
     for j, slope in enumerate(arrays.slopes[g]):

@@ -7,12 +7,13 @@ __all__ = ['WORK_LIMIT', 'NEAR_TIES', 'LEAVES', 'Proof', 'exact_search']
 
 # %% ../../../nbs/07_exact_search.ipynb #7e6c106d
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Flags, Floats, kernel_ready, rows_in_budget
-from ..._util.kernels import inlined_kernel, kernel
+from ..._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
+from ..._util.kernels import draw_number, inner_kernel, kernel
 from ..._util.references import by_reference
 from ...problem import Problem
 from .arrays import SearchArrays, levels_for, search_arrays
@@ -42,7 +43,7 @@ _GROWTH = 1.15  # Of the ceiling, while the bound is being raised
 _HIGHEST_CEILING = 64  # Times the first; then it is lifted
 
 
-@inlined_kernel
+@inner_kernel
 def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float) -> bool:
     "Consider every plan under `ceiling` that might be the best. Whether that was finished."
     person, cleared, slack = search.person, stack.cleared, search.arrays.slack
@@ -64,7 +65,7 @@ def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float
     return bool(size > len(cleared))
 
 
-@inlined_kernel
+@inner_kernel
 def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
     arrays, person, boxes, candidates = search.arrays, search.person, search.boxes, search.candidates
     state = person.state[0]
@@ -95,16 +96,22 @@ class _People(NamedTuple):
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
     max_changes: Floats  # By feature, in place of the levers' own; or no columns
     until_first: bool  # Stop once somebody has a sure plan
+    trusts_ties: bool
     found: Candidates
     states: Any
+    next: Ints  # One number, which the threads share: who is next
 
 
 @kernel
-def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people: _People, start: int) -> int:
-    "Search from person `start` until one limit of work is done, so that an interrupt gets through. Who is next."
+def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people: _People) -> None:
+    "Search for one person after another until one limit of work is done, so that an interrupt gets through."
     search, stack, space = by_reference(workspace), by_reference(sets), by_reference(overshoots)
     state, own, found, work = workspace.person.state[0], workspace.candidates, people.found, 0
-    for i in range(start, len(people.rows)):
+    state.trusts_ties = people.trusts_ties
+    while work < state.work_limit:
+        i = draw_number(people.next)
+        if i >= len(people.rows):
+            return
         start_person(search.arrays, search.person, people.rows[i], people.known[i], people.levels[i])
         if overshoots is not None:
             for k, signature in enumerate(people.refused[i]):
@@ -118,13 +125,11 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
                 found.actions[i, place, m] = own.actions[place, m]
         people.states[i], work = state, work + state.work
         if people.until_first and own.objective[0] < np.inf:
-            break
-        if work >= state.work_limit:
-            return i + 1
-    return len(people.rows)
+            people.next[0] = len(people.rows)
 
 # %% ../../../nbs/07_exact_search.ipynb #94f3b393
 NEAR_TIES, LEAVES = 8, 100_000  # Room for each, at first
+_COPIES = 8  # Room for a leaf to be listed once for each cause
 _SPARE_LEAVES = 1024  # Nodes can share children, so paths can outnumber them
 
 
@@ -156,13 +161,39 @@ def _workspace(problem: Problem, room: int) -> BoxSearch:
         max(1, min(problem.max_levers, len(problem.features.levers))),
     )
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
-    leaves = min(room * min(len(arrays.nodes) + _SPARE_LEAVES, LEAVES), most)
+    copies = _COPIES if len(arrays.followers) else 1
+    leaves = min(room * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
     person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * room,), len(arrays.movers))
     person.state["work_limit"] = _work_limit(arrays, size)
     reach, boxes = reachable_leaves(arrays, size, leaves), box_workspace(arrays, size, leaves)
     return BoxSearch(arrays, person, reach, boxes, candidates)
 
 
+def _take_turns(problem: Problem, room: int, people: _People) -> None:
+    search = _workspace(problem, room)
+    stack = set_stack(search.arrays, search.boxes)
+    overshoots = holding_workspace(search.arrays, problem) if problem.tolerance else None
+    try:
+        while people.next[0] < len(people.rows):
+            _search_people(search, stack, overshoots, people)
+    finally:
+        people.next[0] = len(people.rows)  # after an interrupt, the other threads stop too
+
+
+_PEOPLE_PER_THREAD = 8  # Fewer take less time than starting it
+
+
+def _search_everyone(problem: Problem, room: int, people: _People) -> None:
+    helpers = 0 if people.until_first else min(problem.threads, len(people.rows) // _PEOPLE_PER_THREAD) - 1
+    if helpers < 1:
+        return _take_turns(problem, room, people)
+    with ThreadPoolExecutor(helpers) as pool:
+        others = [pool.submit(_take_turns, problem, room, people) for _ in range(helpers)]
+        _take_turns(problem, room, people)
+        for other in others:
+            other.result()
+
+# %% ../../../nbs/07_exact_search.ipynb #ead04243
 def exact_search(
     problem: Problem,
     X: Floats,  # Rows that the fast copies know
@@ -170,20 +201,29 @@ def exact_search(
     refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
     max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
     until_first: bool = False,  # Leave everyone after the first sure plan undecided
+    trusts_ties: bool = False,  # Take near ties for sure plans. If the real model refuses one, nothing dearer is known
 ) -> tuple[Proposal, Proof]:
     "Each person's cheapest sure plan, after any cheaper near ties."
-    search, done = _workspace(problem, room), 0
-    stack = set_stack(search.arrays, search.boxes)
-    overshoots = holding_workspace(search.arrays, problem) if problem.tolerance else None
-    found = _candidates((len(X), len(search.candidates.objective)), len(search.arrays.movers))
+    movers = search_arrays(problem).movers
+    found = _candidates((len(X), 1 + NEAR_TIES * room), len(movers))
     optional = [X[:, :0] if each is None else each for each in (refused, max_changes)]
     inputs = X, problem.features.without_codes(X), levels_for(problem, X), *optional
     rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
-    people = _People(rows, known, levels, refused, max_changes, until_first, found, states)
-    while done < len(X):
-        done = _search_people(search, stack, overshoots, people, done)
+    people = _People(
+        rows,
+        known,
+        levels,
+        refused,
+        max_changes,
+        until_first,
+        trusts_ties,
+        found,
+        states,
+        np.zeros(1, np.int64),
+    )
+    _search_everyone(problem, room, people)
 
     sure, dropped = found.objective[:, 0], states["dropped_tie_cost"]
     who, place = np.nonzero(
@@ -191,7 +231,7 @@ def exact_search(
     )
     order = np.lexsort((place, found.objective[who, place], who))
     actions = np.full((len(who), X.shape[1]), np.nan)
-    actions[:, search.arrays.movers] = found.actions[who[order], place[order]]
+    actions[:, movers] = found.actions[who[order], place[order]]
     finished = states["proved"] >= np.minimum(sure, dropped)
     short_of_room = (dropped < sure) | (states["needs_more_memory"] > 0)
     proof = Proof(finished, np.isinf(states["proved"]), states["proved"], short_of_room)
