@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Floats
-from .._util.kernels import count_upto, inner_kernel
+from .._util.kernels import count_upto, fused_kernel, inner_kernel
 from .._util.programs import run
 from ..models.margins import leaf_range
 from acbfi.scm.graph_arrays import (
@@ -64,7 +64,7 @@ def _effects(edge: Any, numbers: Floats, low: float, high: float) -> tuple[float
     return least, most
 
 # %% ../../nbs/internals/05_scm/05_following.ipynb #aebfb307
-@inner_kernel
+@fused_kernel
 def _shift(
     graph: GraphArrays, first: int, last: int, x: Floats, lows: Floats, highs: Floats
 ) -> tuple[float, float]:
@@ -194,7 +194,7 @@ def _with_own_noise(
     return low, high, partial
 
 # %% ../../nbs/internals/05_scm/05_following.ipynb #6ea86139
-@inner_kernel
+@fused_kernel
 def _store(graph: GraphArrays, j: int, now: float, value: float) -> float:
     rounding, child = graph.limits[j].rounding, graph.children[j]
     if rounding == WHOLE:
@@ -216,7 +216,7 @@ def _curve(
     return _with_own_noise(graph, j, x, lows, highs)
 
 
-@inner_kernel
+@fused_kernel
 def follow(
     graph: GraphArrays,
     j: int,

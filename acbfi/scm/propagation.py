@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, kernel_ready
-from .._util.kernels import inner_kernel, kernel
+from .._util.kernels import fused_kernel, inner_kernel, kernel
 from .._util.references import by_reference
 from .following import follow
 from .forms import Custom, Mechanism
@@ -32,7 +32,7 @@ def charge(limit: Any, distance: float) -> float:
     return float(limit.unit if limit.flat else limit.unit * distance)
 
 
-@inner_kernel
+@fused_kernel
 def propagate_feature(
     graph: GraphArrays,
     j: int,

@@ -76,9 +76,9 @@ class _Writer:
         self.others: list[int] = []
         by_dtype: dict[Any, list[int]] = {}
         for j, column in enumerate(columns):
-            in_numpy = isinstance(column, Numbers) and isinstance(column.dtype, np.dtype)
-            if in_numpy and column.dtype != np.object_:
-                by_dtype.setdefault(column.dtype, []).append(j)
+            dtype = column.dtype if isinstance(column, Numbers) else None
+            if isinstance(dtype, np.dtype) and dtype != np.object_:
+                by_dtype.setdefault(dtype, []).append(j)
             else:
                 self.others.append(j)
         self.plain = [

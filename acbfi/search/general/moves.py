@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats, Ints
-from ..._util.kernels import count_upto, inner_kernel
+from ..._util.kernels import count_upto, fused_kernel, inner_kernel
 from .steps import furthest
 
 # %% ../../../nbs/internals/08_search/10_general/02_moves.ipynb #9769c05d
@@ -42,7 +42,7 @@ def put(move: Any, lever: int, step: int, free: bool) -> None:
     move.lever, move.step, move.free = lever, step, free
 
 
-@inner_kernel
+@fused_kernel
 def _draft(ladders: Any, plan: Any, shrink: float, drafts: Any, count: int) -> int:
     "Start the next draft as `plan`, with all but its categories shrunk by a share, and return its row."
     row = min(count, len(drafts) - 1)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats, Ints, kernel_ready
-from ..._util.kernels import count_upto, inner_kernel, kernel
+from ..._util.kernels import count_upto, fused_kernel, inner_kernel, kernel
 from ...table.features import Features
 from ...table.limits import window
 
@@ -83,7 +83,7 @@ def price(ladder: Any, grid: Floats, step: int) -> float:
     return float((ladder.rate_down if step < 0 else ladder.rate_up) * distance_to(ladder, grid, step))
 
 
-@inner_kernel
+@fused_kernel
 def _place_after(grid: Floats, start: int, stop: int, limit: float) -> int:
     "As `count_upto`, but at once where the values are evenly spaced, as most are."
     if start >= stop or limit < grid[start]:
@@ -96,7 +96,7 @@ def _place_after(grid: Floats, start: int, stop: int, limit: float) -> int:
     return count_upto(grid, start, stop, limit)
 
 
-@inner_kernel
+@fused_kernel
 def furthest(ladder: Any, grid: Floats, step: int, money: float) -> int:
     "The furthest step on the same side as `step` that `money` pays for, or else the first."
     if step < 0:

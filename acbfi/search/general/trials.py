@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import logit
 
 from ..._util.arrays import Flags, Floats, Ints
-from ..._util.kernels import FALSE, TRUE, inner_kernel, kernel
+from ..._util.kernels import FALSE, TRUE, fused_kernel, inner_kernel, kernel
 from ...models.model import LEAST_PROGRESS, Verdict
 from ...problem import Problem
 from ...scm.propagation import Actions
@@ -73,7 +73,7 @@ def _write_actions(ladders: Any, grid: Floats, draft: Any, levers: Ints, values:
 _NONE = -1
 
 
-@inner_kernel
+@fused_kernel
 def _fit(ladders: Any, grid: Floats, budget: float, penalty: float, draft: Any) -> tuple[float, int]:
     "Fit the free move to the budget. The money for the actions, or 0 if they cost more, and the draft's hash."
     free, size, likely, least = _NONE, 0, 0.0, 0.0
@@ -302,7 +302,7 @@ class Trials:
         "Score the `drafts` that are new and under the budget, while evaluations last. Both arrays are overwritten."
         problem, grid, penalty = self.problem, self.problem.features.grid, float(self.problem.lever_penalty)
         levers, values = np.empty(drafts.shape, np.int64), np.empty(drafts.shape)
-        arrays = drafts, who, levers, values, np.empty_like(who), np.empty(len(who))
+        arrays: tuple[Any, ...] = drafts, who, levers, values, np.empty_like(who), np.empty(len(who))
         if not (count := _sift(self.ladders, grid, self.states, penalty, self.drafted, *arrays)):
             return
         drafts, who, levers, values, keys, money = (array[:count] for array in arrays)
