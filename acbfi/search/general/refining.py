@@ -121,7 +121,7 @@ class General:
 
     @staticmethod
     def batch_size(problem: Problem) -> int:
-        "How many people's drafts fit in memory at once."
+        "How many people's drafts fit in memory at once, as rows for the model."
         return rows_in_budget(_DRAFTS * (len(problem.features.each) + 1))
 
     def __call__(self, problem: Problem, X: Floats) -> Proposal:

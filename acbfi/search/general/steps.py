@@ -115,7 +115,7 @@ def rays_of(features: Features, ladders: Any) -> Ints:
     ranked = np.array([j for j in features.levers if features.each[j].ranked], dtype=np.int64)
     levers, ends = [ranked, ranked], [ladders["low"][:, ranked], ladders["high"][:, ranked]]
     firsts = [np.sign(end) for end in ends]
-    for j in np.setdiff1d(features.levers, ranked).astype(np.int64):
+    for j in [j for j in features.levers if not features.each[j].ranked]:
         feature = features.each[j]
         common = np.append([] if feature.profile.few is None else feature.profile.few, feature.grid)
         common = common[np.sort(np.unique(common, return_index=True)[1])]

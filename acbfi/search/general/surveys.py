@@ -29,14 +29,9 @@ _RAYS_AT_ONCE = 400  # The same for any batch, since what is kept depends on wha
 
 def _alone(trials: Trials, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats, Floats, Flags]:
     "Score plans of one action. Each one's cost, its gain, and whether it met the goal."
-    problem, ladders = (
-        trials.problem,
-        trials.ladders.take(np.ravel_multi_index((who, levers), trials.X.shape)),
-    )
-    values, plans = (
-        values_at(ladders, problem.features.grid, steps),
-        drafts_of(levers[:, None], steps[:, None]),
-    )
+    problem, ladders = trials.problem, trials.ladders_at(who, levers)
+    values = values_at(ladders, problem.features.grid, steps)
+    plans = drafts_of(levers[:, None], steps[:, None])
     Y, cost = problem.apply(trials.X, Actions(who, levers[:, None], values[:, None]))
     verdict, level = trials.judge(who, Y)
     allowed = np.isfinite(cost)
@@ -60,7 +55,8 @@ def _scan(trials: Trials, rays: Ints, steps: Ints) -> tuple[Floats, Flags, Ints]
     worth, graded = np.full(new.shape, -np.inf), np.zeros(len(rays), bool)
     for part in chunks(rays.shape[1], _RAYS_AT_ONCE):
         who, ray, _ = places = np.nonzero(new[:, part])
-        cost, gain, met = _alone(trials, who.copy(), rays[:, part][who, ray, 0], steps[:, part][places])
+        who = np.ascontiguousarray(who)  # as the kernels are compiled for
+        cost, gain, met = _alone(trials, who, rays[:, part][who, ray, 0], steps[:, part][places])
         worth[:, part][places] = np.minimum(gain, np.maximum(need[who], 1e-6)) / np.maximum(
             cost, trials.problem.slack
         )
@@ -145,7 +141,7 @@ def _best_moves(g: Floats, H: Floats, low: Floats, high: Floats, size: int) -> F
 def jump(trials: Trials, rays: Ints, width: float, recentre: bool) -> None:
     "Try the best plans of a quadratic model, fitted over `width` of each lever's range, for those with no plan."
     features, d = trials.problem.features, trials.X.shape[1]
-    movable = np.array([j for j in features.levers if not features.limits[j]["flat"]], dtype=np.int64)
+    movable = np.array(features.levers, dtype=np.int64)[features.limits["flat"][features.levers] == 0]
     count, states = min(len(movable), _MODELLED), trials.states
     can_pay = states["left"] > (count + 2) ** 2
     people = np.flatnonzero((states["found"] == 0) & can_pay & (states["highest"] > states["start"]))

@@ -275,12 +275,15 @@ class Trials:
         self.states["highest"], self.states["reached"] = _LOWEST_LEVEL, np.nan
         self.states["enough"] = 0 if problem.goal.numeric else logit(min(problem.goal.interval[0], 1 - 1e-12))
 
+    def ladders_at(self, who: Ints, levers: Ints) -> Any:
+        "`ladders[who, levers]`, which would copy the records a field at a time."
+        return self.ladders.take(np.ravel_multi_index((who, levers), self.ladders.shape))
+
     def actions(self, who: Ints, plans: Any) -> Actions:
         "The values that `plans` set."
         levers, steps = plans["lever"].astype(np.int64), plans["step"]
-        ladders = self.ladders.take(np.ravel_multi_index((who[:, None], levers), self.ladders.shape))
-        values = values_at(ladders, self.problem.features.grid, steps)
-        return Actions(np.ascontiguousarray(who), levers, np.where(steps == 0, np.nan, values))
+        values = values_at(self.ladders_at(who[:, None], levers), self.problem.features.grid, steps)
+        return Actions(who, levers, np.where(steps == 0, np.nan, values))
 
     def judge(self, who: Ints, Y: Floats) -> tuple[Verdict, Floats]:
         "The verdict on the rows `Y`, and their levels."
