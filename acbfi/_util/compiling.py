@@ -7,24 +7,13 @@ __all__ = ['KernelCompiler', 'PartCompiler']
 
 # %% ../../nbs/internals/01_util/04b_compiling.ipynb #91d1f966
 import gc
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-
-# %% ../../nbs/internals/01_util/04b_compiling.ipynb #88a80074
-class KernelCompiler(Compiler):  # type: ignore[misc]
-    "numba's compiler, with the garbage collector paused."
-
-    def compile_extra(self, function: Any) -> Any:
-        was_on = gc.isenabled()
-        gc.disable()
-        try:
-            return super().compile_extra(function)
-        finally:
-            if was_on:
-                gc.enable()
 
 # %% ../../nbs/internals/01_util/04b_compiling.ipynb #0068beb9
 class _Part(JITCodeLibrary):  # type: ignore[misc]
@@ -33,19 +22,69 @@ class _Part(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._final_module.data_layout
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
 
     def get_pointer_to_function(self, name: str) -> int:
         return 0
 
 
-class PartCompiler(KernelCompiler):
-    "For a function that Python never calls."
+def _called_by(library: Any, seen: set[Any]) -> Iterator[Any]:
+    "The libraries that `library` needs, each after those that it needs itself."
+    for called in library._linking_libraries:
+        if called not in seen:
+            seen.add(called)
+            yield from _called_by(called, seen) if isinstance(called, _Part) else ()
+            yield called
+
+# %% ../../nbs/internals/01_util/04b_compiling.ipynb #6d6795a9
+class _Whole(JITCodeLibrary):  # type: ignore[misc]
+    _optimize_functions = _Part._optimize_functions
+
+    def finalize(self) -> None:
+        # The linker leaves out a function that nothing has called yet, so callers go first.
+        self._linking_libraries = list(_called_by(self, set()))[::-1]
+        super().finalize()
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.name.startswith(
+                "_ZN7cpython"
+            ):  # it only unpacks Python's arguments, but there are hundreds
+                function.add_function_attribute("noinline")
+                function.add_function_attribute("optnone")
+        options = binding.PipelineTuningOptions(speed_level=2)
+        options.loop_vectorization, options.loop_unrolling, options.loop_interleaving = True, False, False
+        builder = binding.create_pass_builder(self._codegen._tm, options)
+        builder.getModulePassManager().run(self._final_module, builder)
+
+# %% ../../nbs/internals/01_util/04b_compiling.ipynb #88a80074
+_IDLE_PASSES = {"InlineClosureLikes", "NopythonRewrites", "IRLegalization"}
+
+
+class KernelCompiler(Compiler):  # type: ignore[misc]
+    "For a function that Python calls."
+
+    library_class: Any = _Whole
+
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0].__name__ not in _IDLE_PASSES]
+        return [pipeline]
 
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = _Part(self.state.targetctx.codegen(), function.__qualname__)
-        return super().compile_extra(function)
+        self.state.library = self.library_class(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_on:
+                gc.enable()
+
+
+class PartCompiler(KernelCompiler):
+    "For a function that only kernels call."
+
+    library_class = _Part

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Floats, kernel_ready
-from .kernels import count_upto, inner_kernel, kernel
+from .arrays import Floats, copied, kernel_ready
+from .kernels import compiled_if, count_upto, inner_kernel, kernel
 from .references import by_reference
 from .terms import Term
 
@@ -25,6 +25,7 @@ _OPS = (
 _CONSTANT, _INPUT, _MEMBER, _AND, _OR, _NOT, _LESS, _LESS_EQUAL, _EQUAL = range(9)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _MIN, _MAX, _LOGADDEXP = range(9, 17)
 _NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP = range(17, 26)
+_RARE = (_DIVIDE, _POWER, _LOOKUP)
 _INSTRUCTION = np.dtype(
     [(name, "i8") for name in ("op", "a", "b", "start", "count")]  # its arguments, and its table in `numbers`
     + [(name, "f8") for name in ("number", "low", "high", "partial")]  # the last three are its register
@@ -39,7 +40,7 @@ class Programs(NamedTuple):
     starts: Any  # Term `k` is `code[starts[k] : starts[k + 1]]`, and its result is the last of those
 
     def copy(self) -> "Programs":
-        return self._replace(code=self.code.copy())
+        return self._replace(code=copied(self.code))
 
 
 def _table(term: Term, registers: list[int]) -> tuple[list[float], int]:
@@ -152,7 +153,19 @@ def _lookup(step: Any, numbers: Floats, a: Any) -> tuple[float, float]:
 
 
 @inner_kernel
-def _arithmetic(step: Any, numbers: Floats, a: Any, b: Any) -> tuple[float, float]:
+def _rare(switch: Any, step: Any, numbers: Floats, a: Any, b: Any) -> tuple[float, float]:
+    if switch is None:
+        return np.inf, -np.inf
+    if step.op == _DIVIDE:
+        return _divide(a, b) if b.low != 0 or b.high != 0 else (np.inf, -np.inf)
+    if step.op == _LOOKUP:
+        return _lookup(step, numbers, a)
+    step.partial = step.partial or a.low < 0 and b.low != np.rint(b.low)
+    return _power(a, b)
+
+
+@inner_kernel
+def _arithmetic(switch: Any, step: Any, numbers: Floats, a: Any, b: Any) -> tuple[float, float]:
     op = step.op
     if op == _SUBTRACT:
         return a.low - b.high, a.high - b.low
@@ -164,16 +177,11 @@ def _arithmetic(step: Any, numbers: Floats, a: Any, b: Any) -> tuple[float, floa
         return _span(
             _product(a.low, b.low), _product(a.low, b.high), _product(a.high, b.low), _product(a.high, b.high)
         )
-    if op == _DIVIDE:
-        return _divide(a, b) if b.low != 0 or b.high != 0 else (np.inf, -np.inf)
-    if op == _LOOKUP:
-        return _lookup(step, numbers, a)
     if op == _SQRT and a.high < 0 or op == _LOG and a.high <= 0:
         return np.inf, -np.inf
     at_a_point = a.low == a.high and b.low == b.high
-    if op == _POWER:
-        low, high = _power(a, b)
-        step.partial = step.partial or a.low < 0 and b.low != np.rint(b.low)
+    if op in _RARE:
+        low, high = _rare(switch, step, numbers, a, b)
     else:
         low = _rising(step, numbers, a.low, b.low)
         high = low if at_a_point else _rising(step, numbers, a.high, b.high)
@@ -230,7 +238,26 @@ def _member(step: Any, code: Any, numbers: Floats) -> tuple[bool, bool]:
 
 # %% ../../nbs/internals/01_util/10_programs.ipynb #85d05f34
 @inner_kernel
-def run(programs: Programs, k: int, lows: Floats, highs: Floats) -> tuple[float, float, bool]:
+def _logic(switch: Any, step: Any, code: Any, numbers: Floats, empty: bool) -> tuple[float, float]:
+    if switch is None:
+        return np.inf, -np.inf
+    if step.op == _MEMBER:
+        may_fail, may_hold = _member(step, code, numbers)
+    elif step.op <= _OR:
+        may_fail, may_hold = _connective(step, code[step.a], code[step.b])
+    else:
+        may_fail, may_hold = (False, False) if empty else _comparison(step.op, code[step.a], code[step.b])
+    return 0.0 if may_fail else 1.0, 1.0 if may_hold else 0.0
+
+
+@inner_kernel
+def run(
+    programs: Programs,
+    k: int,
+    lows: Floats,
+    highs: Floats,
+    switch: Any,  # `None` if the terms have no logic and no rare operation, so that those needn't be compiled
+) -> tuple[float, float, bool]:
     "The least and the most that term `k` comes to in a box, and whether it may have no value there."
     code, numbers = programs.code, programs.numbers
     for place in range(programs.starts[k], programs.starts[k + 1]):
@@ -243,15 +270,9 @@ def run(programs: Programs, k: int, lows: Floats, highs: Floats) -> tuple[float,
         a, b = code[step.a], code[step.b]
         step.partial, empty = a.partial or b.partial, a.low > a.high or b.low > b.high
         if step.op <= _EQUAL:
-            if step.op == _MEMBER:
-                may_fail, may_hold = _member(step, code, numbers)
-            elif step.op <= _OR:
-                may_fail, may_hold = _connective(step, a, b)
-            else:
-                may_fail, may_hold = (False, False) if empty else _comparison(step.op, a, b)
-            low, high = 0.0 if may_fail else 1.0, 1.0 if may_hold else 0.0
+            low, high = _logic(switch, step, code, numbers, empty)
         else:
-            low, high = (np.inf, -np.inf) if empty else _arithmetic(step, numbers, a, b)
+            low, high = (np.inf, -np.inf) if empty else _arithmetic(switch, step, numbers, a, b)
         if not (low <= high and low < np.inf and high > -np.inf):
             low, high = np.inf, -np.inf
         step.low, step.high, step.partial = low, high, step.partial or np.isinf(low) or np.isinf(high)
@@ -260,17 +281,20 @@ def run(programs: Programs, k: int, lows: Floats, highs: Floats) -> tuple[float,
 
 
 @kernel
-def _run_rows(programs: Programs, lows: Floats, highs: Floats, least: Floats, most: Floats) -> None:
+def _run_rows(
+    programs: Programs, lows: Floats, highs: Floats, least: Floats, most: Floats, switch: Any
+) -> None:
     shared = by_reference(programs)
     for i in range(len(lows)):
         for k in range(least.shape[1]):
-            least[i, k], most[i, k], _ = run(shared, k, lows[i], highs[i])
+            least[i, k], most[i, k], _ = run(shared, k, lows[i], highs[i], switch)
 
 
 def bounds(programs: Programs, lows: Floats, highs: Floats) -> tuple[Floats, Floats]:
     "The least and the most, by box and term. NaN where a term has no value anywhere in a box."
     least, most = np.empty((2, len(lows), len(programs.starts) - 1))
-    _run_rows(programs.copy(), kernel_ready(lows), kernel_ready(highs), least, most)
+    switch = compiled_if(any(_INPUT < op <= _EQUAL or op in _RARE for op in programs.code["op"].tolist()))
+    _run_rows(programs.copy(), kernel_ready(lows), kernel_ready(highs), least, most, switch)
     empty = least > most
     least[empty] = most[empty] = np.nan
     return least, most

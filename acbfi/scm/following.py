@@ -174,7 +174,7 @@ def _evaluate(
     for edge in graph.edges[child.first_edge : child.last_edge]:
         if np.isnan(x[edge.parent]):
             return np.inf, -np.inf, True
-    return run(graph.formulas, child.start, lows, highs)
+    return run(graph.formulas, child.start, lows, highs, graph.has_curves)
 
 
 @inner_kernel
@@ -193,7 +193,7 @@ def _with_own_noise(
         return now if least == old else min(low, now), now if most == old else max(high, now), partial
     return low, high, partial
 
-# %% ../../nbs/internals/05_scm/05_following.ipynb #6ea86139
+# %% ../../nbs/internals/05_scm/05_following.ipynb #8a0e07ed
 @fused_kernel
 def _store(graph: GraphArrays, j: int, now: float, value: float) -> float:
     rounding, child = graph.limits[j].rounding, graph.children[j]
@@ -217,15 +217,11 @@ def _curve(
 
 
 @fused_kernel
-def follow(
-    graph: GraphArrays,
-    j: int,
-    x: Floats,
-    lows: Floats,
-    highs: Floats,
-    given: float,  # Where a mechanism that runs in Python takes it
+def _follow(
+    switch: Any, graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats, given: float
 ) -> tuple[float, float, bool]:
-    "The interval that the graph takes feature `j` to, and whether it may have no value. If none, it is reversed."
+    if switch is None:
+        return x[j], x[j], False
     child, now = graph.children[j], x[j]
     if child.form == ROOT or graph.limits[j].held or np.isnan(now):
         return now, now, False
@@ -252,3 +248,16 @@ def follow(
     may_stay = may_stay or low <= now <= high
     low, high = _store(graph, j, now, low), _store(graph, j, now, high)
     return min(low, now) if may_stay else low, max(high, now) if may_stay else high, partial
+
+
+@fused_kernel
+def follow(
+    graph: GraphArrays,
+    j: int,
+    x: Floats,
+    lows: Floats,
+    highs: Floats,
+    given: float,  # Where a mechanism that runs in Python takes it
+) -> tuple[float, float, bool]:
+    "The interval that the graph takes feature `j` to, and whether it may have no value. If none, it is reversed."
+    return _follow(graph.has_edges, graph, j, x, lows, highs, given)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints
+from .._util.arrays import Flags, Floats, Ints, copied
 from .._util.kernels import compiled_if
 from .._util.programs import Programs, compile_terms
 from .._util.terms import Term
@@ -52,12 +52,13 @@ class GraphArrays(NamedTuple):
     roots: Ints
     scratch: Floats
     stack: Ints
+    has_edges: bool | None  # `None` if there is no mechanism
     has_curves: bool | None  # `None` if every mechanism is a line, so that the rest needn't be compiled
 
     def copy(self) -> "GraphArrays":
         "These arrays, with scratch space that no other thread writes to."
         return self._replace(
-            limits=self.limits.copy(),
+            limits=copied(self.limits),
             formulas=self.formulas.copy(),
             scratch=np.empty_like(self.scratch),
             stack=np.empty_like(self.stack),
@@ -159,7 +160,16 @@ def graph_arrays(features: Features, mechanisms: Mapping[int, Mechanism]) -> Gra
     scratch, stack = np.empty((3, len(edges))), np.empty(TREE_STACK if forests else 0, np.int64)
     tables = np.array(edges, _EDGE), np.array(numbers, np.float64), compile_terms(formulas)
     has_curves = compiled_if((children["form"] > LINEAR).any())
-    return GraphArrays(features.limits, children, *tables, *joined_trees(forests), scratch, stack, has_curves)
+    return GraphArrays(
+        features.limits,
+        children,
+        *tables,
+        *joined_trees(forests),
+        scratch,
+        stack,
+        compiled_if(mechanisms),
+        has_curves,
+    )
 
 
 def is_linear(graph: GraphArrays, j: int, movable: Flags) -> bool:

@@ -46,8 +46,10 @@ class SearchArrays(NamedTuple):
     smooth: SmoothArrays
     conditions: Any  # One per requirement. `program` is -1 if it is just its one sum
     programs: Programs
-    has_lines: bool | None
-    has_programs: bool | None  # These two are switches, so that a plain problem compiles less
+    has_lines: (
+        bool | None
+    )  # Slopes or a graph. These three are switches, so that a plain problem compiles less
+    has_programs: bool | None
     has_smooth: bool | None
     graph: GraphArrays
     grid: Floats  # Every lever's allowed values, end to end
@@ -55,10 +57,8 @@ class SearchArrays(NamedTuple):
     places: Ints  # Each feature's place in `movers`, or -1
     follows: Flags  # By mover: the graph can move it
     followers: Ints  # Those movers
-    pushes: (
-        Any  # For each mover in turn, its parents that can move: each one's slope, or 0 if that isn't a line
-    )
-    first_push: Ints  # By mover, and one more
+    pushes: Any  # By mover, padded: its parents that can move, each with its slope, or 0 if that is no line
+    parents: Ints  # By mover: how many
     linear: Flags  # By mover: the graph moves it by a slope on each parent that can move
     has_flows: bool  # Some mover is linear
     reaches: Flags  # By mover and mover
@@ -146,10 +146,14 @@ def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
     return np.array(records, _SUM)
 
 # %% ../../../nbs/internals/08_search/02_exact/02_arrays.ipynb #9c349e63
-def _pushes(graph: GraphArrays, j: int, places: Ints, linear: bool) -> list[tuple[int, float]]:
-    edges = graph.edges[graph.children[j]["first_edge"] : graph.children[j]["last_edge"]]
-    slopes = {places[edge["parent"]]: edge["slope"] if linear else 0.0 for edge in edges}
-    return [(parent, slope) for parent, slope in slopes.items() if parent >= 0]
+def _pushes(graph: GraphArrays, movers: Ints, places: Ints, linear: Flags) -> Any:
+    lists = []
+    for child, is_line in zip(graph.children[movers], linear, strict=True):
+        edges = graph.edges[child["first_edge"] : child["last_edge"]]
+        slopes = dict(zip(places[edges["parent"]], edges["slope"] * is_line, strict=True))
+        lists.append([push for push in slopes.items() if push[0] >= 0])
+    most = max(map(len, lists), default=0)
+    return np.array([own + [(-1, 0)] * (most - len(own)) for own in lists], _PUSH).reshape(len(lists), most)
 
 
 def _laid_out(problem: Problem) -> SearchArrays:
@@ -164,10 +168,11 @@ def _laid_out(problem: Problem) -> SearchArrays:
     linear = np.array(
         [propagator.followers[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
     )
-    pushes = [_pushes(propagator.arrays, j, places, own) for j, own in zip(movers, linear, strict=True)]
+    pushes = _pushes(propagator.arrays, movers, places, linear)
     smooth = [margin.smooth for margin, _ in sums if margin.smooth is not None]
-    # Each mix of switches is compiled apart, so there are just three: plain, with programs and curves, and with all.
+    # Each mix of switches is compiled apart, so each switch turns on those before it.
     rich = compiled_if(smooth or (conditions["program"] >= 0).any() or propagator.arrays.has_curves)
+    lines = compiled_if(rich or slopes.any() or propagator.followers.any())
     return SearchArrays(
         nodes=nodes,
         children=children_of(nodes),
@@ -179,16 +184,16 @@ def _laid_out(problem: Problem) -> SearchArrays:
         smooth=smooth_arrays(smooth, d),
         conditions=conditions,
         programs=programs,
-        has_lines=compiled_if(rich or slopes.any() or propagator.followers.any()),
+        has_lines=lines,
         has_programs=rich,
         has_smooth=compiled_if(smooth),
-        graph=propagator.arrays._replace(has_curves=rich),
+        graph=propagator.arrays._replace(has_edges=lines, has_curves=rich),
         grid=problem.features.grid,
         movers=movers,
         places=places,
         follows=propagator.followers[movers],
-        pushes=np.array([push for own in pushes for push in own], _PUSH),
-        first_push=np.cumsum([0, *map(len, pushes)]),
+        pushes=pushes,
+        parents=(pushes["parent"] >= 0).sum(axis=1),
         linear=linear,
         followers=np.flatnonzero(propagator.followers[movers]),
         has_flows=bool(linear.any()),

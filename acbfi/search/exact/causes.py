@@ -81,7 +81,7 @@ def explain_followers(
                 reach.boxes[slot, move_of(m, False)],
                 reach.boxes[slot, move_of(m, True)],
             )
-            now, pushes = person.known[j], arrays.pushes[arrays.first_push[m] : arrays.first_push[m + 1]]
+            now, pushes = person.known[j], arrays.pushes[m, : arrays.parents[m]]
             if not (low >= now or high < now) or count + 2 * len(pushes) > room:
                 continue
             up, distance = low >= now, max(low - now, now - high)

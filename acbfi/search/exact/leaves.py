@@ -14,7 +14,7 @@ from ..._util.arrays import Floats, Ints
 from ..._util.kernels import inner_kernel
 from ...models.margins import LEAF, LEFT
 from .arrays import SearchArrays
-from .moves import MOVE, move_of
+from .moves import MOVE, move_of, opposite
 from .points import PersonArrays
 
 # %% ../../../nbs/internals/08_search/02_exact/06_leaves.ipynb #0644664f
@@ -123,7 +123,7 @@ def _open_slots(reach: ReachableLeaves, forks: Any, first: int, walking: Ints) -
     for i, fork in enumerate(forks):
         near, far, move = fork.slot, np.uint32(first + i), fork.move
         copy_slot(reach, near, far, move, fork.is_new != 0, fork.cost)
-        reach.boxes[far, np.uint32(move ^ 1)], reach.boxes[far, move] = reach.boxes[near, move], fork.cut
+        reach.boxes[far, opposite(move)], reach.boxes[far, move] = reach.boxes[near, move], fork.cut
         reach.leaves[far].node, walking[i] = fork.node, far
 
 # %% ../../../nbs/internals/08_search/02_exact/06_leaves.ipynb #0994ebba

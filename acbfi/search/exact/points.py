@@ -89,7 +89,7 @@ def _program_range(
 ) -> tuple[float, float]:
     if switch is None:
         return -np.inf, np.inf
-    low, high, partial = run(arrays.programs, program, person.lows, person.highs)
+    low, high, partial = run(arrays.programs, program, person.lows, person.highs, switch)
     return -np.inf if partial else low, high
 
 

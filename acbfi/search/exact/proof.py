@@ -17,9 +17,9 @@ from ..._util.kernels import draw_number, inner_kernel, kernel
 from ..._util.references import by_reference
 from ...problem import Problem
 from .arrays import SearchArrays, levels_for, search_arrays
-from .bounds import box_workspace
+from .axes import box_workspace
 from .boxes import BoxSearch
-from .gains import SetStack, set_stack
+from .frames import SetStack, set_stack
 from .holding import holding_workspace
 from .leaves import reachable_leaves
 from acbfi.search.exact.points import (
