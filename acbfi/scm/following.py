@@ -70,13 +70,16 @@ def _shift(
 ) -> tuple[float, float]:
     "The least and the most that some edges' parents can have moved a line."
     least = most = 0.0
-    for edge in graph.edges[first:last]:
+    for place in range(first, last):
+        edge = graph.edges[place]
         now, low, high = x[edge.parent], lows[edge.parent], highs[edge.parent]
         if np.isnan(now) or low == now == high:
             continue
         if edge.size:
+            start, may_stay = _effect(edge, graph.numbers, now), low <= now <= high
             low, high = _effects(edge, graph.numbers, low, high)
-            start = _effect(edge, graph.numbers, now)
+            if may_stay:  # on a label that the table may lack
+                low, high = min(low, start), max(high, start)
             low, high = low - start, high - start
         elif edge.slope != 0:
             low, high = edge.slope * (low - now), edge.slope * (high - now)
@@ -230,16 +233,17 @@ def _follow(
             return np.inf, -np.inf, True
         given = now if given == now else _store(graph, j, now, given)
         return given, given, False
-    moved, may_stay, partial = False, True, False
-    for edge in graph.edges[child.first_edge : child.last_edge]:
-        start, low, high = x[edge.parent], lows[edge.parent], highs[edge.parent]
-        moved, may_stay = moved or low < start or high > start, may_stay and not (low > start or high < start)
-    if not moved:
-        return now, now, False
     if child.form == LINEAR:
         least, most = _shift(graph, child.first_edge, child.last_edge, x, lows, highs)
-        low, high = now + least, now + most
+        low, high, partial, may_stay = now + least, now + most, False, False
     else:
+        moved, may_stay = False, True
+        for edge in graph.edges[child.first_edge : child.last_edge]:
+            start, low, high = x[edge.parent], lows[edge.parent], highs[edge.parent]
+            moved = moved or low < start or high > start
+            may_stay = may_stay and not (low > start or high < start)
+        if not moved:
+            return now, now, False
         low, high, partial = _curve(graph.has_curves, graph, j, x, lows, highs)
     if low > high:
         return (now, now, True) if may_stay else (low, high, True)
