@@ -116,9 +116,9 @@ class _Base:
     def _problem_for_advice(
         self, rows: Rows, search: Search | None, exclude: Iterable[Name], levers: Mapping[Name, Lever] | None
     ) -> tuple[Problem, Settings]:
-        "The problem for one call, and the record of how it was set."
+        "The problem for one call, and the record of how it was set. Reading the `rows` has just checked the models."
         self.domain.check_roles_stated()
-        problem, exclude = self._problem.with_schema(rows.schema), as_tuple("exclude", exclude)
+        problem, exclude = self._stamp.problem.with_schema(rows.schema), as_tuple("exclude", exclude)
         if exclude or levers is not None:
             problem = problem.limited(exclude, {} if levers is None else levers)
         if search is not None and not search.graph:

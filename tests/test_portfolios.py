@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,11 @@ from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, datasets
 from acbfi.search import batches
+from acbfi.search.exact import proof
 
 LINE = pd.DataFrame({"id": np.arange(60), "x": np.arange(60) % 20})
 
@@ -90,6 +93,15 @@ def witness(folder, fatal=None):
 def test_results_do_not_depend_on_workers_or_chunks(case, n_jobs, chunk_size):
     explainer, rows, plans = case
     assert explainer.prescribe_many(rows, n_jobs=n_jobs, chunk_size=chunk_size) == plans
+
+
+def test_threads_that_share_a_small_batch_give_the_same_plans():
+    data = datasets.load("diabetes")
+    model = XGBClassifier(n_estimators=20).fit(data.X, data.y)
+    explainer, rows = Explainer(model, data.X, data.domain, desired=0), data.X.head(100)
+    with patch("acbfi.search.exact.proof._workspace", wraps=proof._workspace) as workspaces:
+        shared = explainer.prescribe_many(rows, n_jobs=3)
+    assert workspaces.call_count >= 3 and shared == explainer.prescribe_many(rows)
 
 
 def test_an_explainer_can_be_pickled_and_shared_between_threads(case):

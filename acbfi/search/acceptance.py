@@ -17,7 +17,7 @@ from .._util.names import Name
 from .._util.text import joined
 from ..conditions import ModelCondition, together
 from ..models.model import Verdict
-from ..models.scoring import why_refused
+from ..models.scoring import any_refused, why_refused
 from ..problem import Problem
 from .overshoots import check_overshoots
 from .results import ResultArrays, Status, blank_results
@@ -44,7 +44,7 @@ class Assessment:
     @property
     def refused(self) -> Flags:
         "The rows that some model couldn't score."
-        return np.asarray(np.isnan([verdict.score for verdict in self.verdicts]).any(axis=0))
+        return any_refused(self.verdicts)
 
     def why_refused(self, i: int) -> str:
         return why_refused(
@@ -91,7 +91,7 @@ class Assessment:
 def assess(problem: Problem, X: Floats, A: Floats) -> Assessment:
     "Take the actions `A` from the rows `X`, and ask every condition."
     Y, cost = problem.apply(X, A)
-    verdicts, refused_ties = [aim.judge(problem.schema, X, Y) for aim in problem.aims], {}
+    verdicts, refused_ties = problem.verdicts(Y, before=X), {}
     holds = together(verdicts).met & np.isfinite(cost)
     if problem.tolerance and len(plans := np.flatnonzero(holds & ~np.isnan(A).all(axis=1))):
         holds[plans], ties = check_overshoots(problem, X[plans], A[plans])
@@ -141,7 +141,9 @@ def accept_first(
     for aim, verdict in zip(problem.aims, assessed.verdicts, strict=True):
         if check_copies and isinstance(aim, ModelCondition) and aim.copy:
             surprising |= ~aim.copy.agrees(assessed.after, verdict.score)
-    return results, ~np.isin(np.arange(len(X)), np.append(np.arange(len(X)), who)[surprising])
+    trusted = ~surprising[: len(X)]
+    trusted[who[surprising[len(X) :]]] = False
+    return results, trusted
 
 
 def screened(problem: Problem, rows: Rows) -> Rows:

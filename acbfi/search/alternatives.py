@@ -18,7 +18,7 @@ from ..problem import Problem
 from .exact.proof import Proof, exact_search
 from .results import ResultArrays, Status, blank_results, concatenated
 from .rounds import Proposal
-from .solving import accept_proof, solve
+from .solving import accept_proof, solve, ties_should_hold
 
 # %% ../../nbs/internals/08_search/14_alternatives.ipynb #d1490027
 _TOKEN_SHARE = 0.25
@@ -57,7 +57,7 @@ def _next_plan(problem: Problem, x: Floats, earlier: list[ResultArrays], solver:
             problem = problem.limited([], {feature.name: Lever(max_change=half)})
 
 
-def _later_plans(
+def _plans_in_turn(
     problem: Problem, x: Floats, first: ResultArrays, most: int, solver: _Solver
 ) -> list[ResultArrays]:
     plans = [first]
@@ -65,17 +65,18 @@ def _later_plans(
         if not (plan := _next_plan(problem, x, plans, solver)).success[0]:
             break
         plans.append(plan)
-    return plans[1:]
+    return plans
 
 # %% ../../nbs/internals/08_search/14_alternatives.ipynb #760540fe
-def _checked_together(
-    problem: Problem, x: Floats, first: ResultArrays, most: int
-) -> list[ResultArrays] | None:
-    "The later plans, for one call of the model; or `None` if that doesn't settle them."
+def _checked_together(problem: Problem, x: Floats, most: int) -> list[ResultArrays] | None:
+    "The plans, for one call of the model; or `None` if that doesn't settle them, or there is no first one."
     searches: list[tuple[Proposal, Proof, ResultArrays]] = []
 
     def by_the_copy(limited: Problem, X: Floats) -> ResultArrays:
-        (proposal, proof), guess = exact_search(limited, X), blank_results(X)
+        (proposal, proof), guess = (
+            exact_search(limited, X, trusts_ties=ties_should_hold(limited)),
+            blank_results(X),
+        )
         before = X[proposal.who]
         after, _ = limited.apply(before, proposal.actions)
         for k in np.flatnonzero(limited.guide(after, before).met)[:1] if len(after) else ():
@@ -87,9 +88,9 @@ def _checked_together(
         searches.append((proposal, proof, guess))
         return guess
 
-    chosen = _later_plans(problem, x, first, most, by_the_copy)
-    if not searches:
-        return []
+    chosen = _plans_in_turn(problem, x, by_the_copy(problem, x[None]), most, by_the_copy)
+    if not chosen[0].acted.any():
+        return None
     proposals, proofs, guesses = zip(*searches, strict=True)
     who = np.repeat(np.arange(len(searches)), [len(proposal.who) for proposal in proposals])
     proposal = Proposal(*map(np.concatenate, zip(*proposals, strict=True)))._replace(who=who)
@@ -102,11 +103,11 @@ def _checked_together(
 
 def alternatives_for(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
     "Up to `most` plans for the person `x`, the cheapest first."
-    first = solve(problem, x[None])
     provable = not problem.why_not_exact and problem.known(x[None])[0]
-    later = _checked_together(problem, x, first, most) if provable else None
-    if later is None:
-        later = _later_plans(problem, x, first, most, partial(solve, explain=False))
+    plans = _checked_together(problem, x, most) if provable else None
+    first, *later = plans or _plans_in_turn(
+        problem, x, solve(problem, x[None]), most, partial(solve, explain=False)
+    )
     for plan in later:
         if plan.status[0] == Status.optimal:  # among the plans that are left, not among all
             plan.status[0], plan.note[0] = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Floats, Ints, kernel_ready, rows_in_budget
-from .._util.kernels import kernel
+from .._util.kernels import count_upto, kernel
 from .._util.text import brief
 from ..conditions import together
 from ..models.model import Verdict
@@ -155,14 +155,23 @@ def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
     return f"A plan exists with {way}."
 
 
+@kernel
+def _round_actions(limits: Any, grid: Floats, X: Floats, rounded: Floats) -> None:
+    for i in range(len(X)):
+        for j in range(X.shape[1]):
+            value = rounded[0, i, j]
+            if not np.isnan(value):
+                first, below, above, last = window(limits, grid, j, X[i, j])
+                start, stop = (first, below) if value < X[i, j] else (above, last)
+                for k, limit in enumerate((value, np.nextafter(value, -np.inf))):
+                    place = min(max(count_upto(grid, start, stop, limit) - 1 + k, start), stop - 1)
+                    rounded[k, i, j] = grid[place] if start < stop else np.nan
+
+
 def _on_the_grid(problem: Problem, X: Floats, A: Floats) -> Floats:
     "`A` with each value rounded down to an allowed one, and rounded up."
     rounded = np.array([A, A])
-    for i, j in zip(*np.nonzero(~np.isnan(A)), strict=True):
-        down, up = problem.features.moves(j, X[i, j])
-        side = down[::-1] if A[i, j] < X[i, j] else up
-        places = side.searchsorted(A[i, j], "right") - 1, side.searchsorted(A[i, j])
-        rounded[:, i, j] = side.take(places, mode="clip") if len(side) else np.nan
+    _round_actions(problem.features.limits, problem.features.grid, kernel_ready(X), rounded)
     return rounded
 
 

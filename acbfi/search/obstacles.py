@@ -55,24 +55,25 @@ def best_score_note(problem: Problem, score: float) -> str:
     return "" if np.isnan(score) else f"The best score reached was {shown}."
 
 
+_NOT_LIMITS = {"weight", "order", "codes", "per_period"}
+
+
 def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
     "Sentences on the levers that the person `x` can't use, for a gap or for something that was assumed of the column."
-    features, notes = problem.features, []
-    if gaps := [features.words.name(problem.schema.names[j]) for j in features.levers if np.isnan(x[j])]:
+    features, notes, missing = problem.features, [], np.isnan(x).tolist()
+    if gaps := [features.words.name(problem.schema.names[j]) for j in features.levers if missing[j]]:
         notes.append(f"No plan may set {listing(gaps)}, which this row lacks.")
     known = features.without_codes(x)
-    for j in (j for j in features.levers if not np.isnan(x[j])):
+    for j in (j for j in features.levers if not missing[j]):
         feature, name = features.each[j], features.quoted_name(j)
-        if np.isnan(known[j]):
+        if known[j] != x[j]:
             notes.append(
                 f"No plan may set {name}, whose {features.quoted_value(j, x[j])} is read as a special code. "
                 "Lever(codes=) overrides that."
             )
-        elif not feature.lever.given.keys() - {"weight", "order", "codes", "per_period"} and not any(
-            map(len, features.moves(j, x[j]))
-        ):
+        elif not any(map(len, features.moves(j, x[j]))) and not feature.lever.given.keys() - _NOT_LIMITS:
             notes += [f"No plan may set {name}.", *feature.assumptions]
-        elif features.limits["flat"][j] and problem.propagator.followers[j]:
+        elif problem.propagator.followers[j] and features.limits["flat"][j]:
             notes.append(
                 f"No plan holds {name} as it is against the other actions, but what_if can try that."
             )

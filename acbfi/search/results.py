@@ -64,7 +64,11 @@ class ResultArrays(NamedTuple):
     @property
     def undecided(self) -> Flags:
         "The people for whom nothing has been proved."
-        return np.isin(self.status, (Status.found, Status.not_found))
+        return self.has(Status.found, Status.not_found)
+
+    def has(self, status: Status, other: Status) -> Flags:
+        "The people with either status."
+        return np.asarray((self.status == status.value) | (self.status == other.value))
 
     def objective(self, problem: Problem) -> Floats:
         "Cost plus penalty; infinite where the goal isn't met."

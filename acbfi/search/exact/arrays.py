@@ -63,7 +63,8 @@ class SearchArrays(NamedTuple):
     has_flows: bool  # Some mover is linear
     reaches: Flags  # By mover and mover
     affects: Flags  # By condition and mover: it changes a feature that the condition reads
-    banned: Flags  # By earlier plan and feature
+    banned: Flags  # By earlier plan of several levers, and feature
+    barred: Flags  # By feature: an earlier plan set only that, so no plan may set it
     penalty: float
     slack: float  # A plan must be cheaper by this much to count as cheaper
 
@@ -200,6 +201,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         reaches=np.ascontiguousarray(propagator.reaches[movers][:, movers]),
         affects=np.ascontiguousarray((reads | reads @ propagator.reaches.T)[:, movers]),
         banned=np.zeros((0, d), bool),
+        barred=np.zeros(d, bool),
         penalty=0.0,
         slack=problem.slack,
     )
@@ -213,8 +215,10 @@ def search_arrays(problem: Problem) -> SearchArrays:
     conditions, arrays = _latest.get(problem.propagator, (None, None))
     if arrays is None or conditions is not problem.conditions:
         _latest[problem.propagator] = problem.conditions, (arrays := _laid_out(problem))
-    banned = arrays.banned if problem.banned is None else problem.banned
-    return arrays._replace(banned=banned, penalty=problem.lever_penalty)
+    if (banned := problem.banned) is not None:
+        single = banned.sum(axis=1) == 1
+        arrays = arrays._replace(banned=banned[~single], barred=banned[single].any(axis=0))
+    return arrays._replace(penalty=problem.lever_penalty)
 
 
 def levels_for(problem: Problem, X: Floats) -> Floats:

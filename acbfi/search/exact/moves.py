@@ -142,6 +142,8 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
     for m, j in enumerate(arrays.movers):
         down, up = moves[move_of(m, False)], moves[move_of(m, True)]
         down.first, below, up.first, above = window(limits, grid, j, person.known[j])
+        if arrays.barred[j]:
+            below, above = down.first, up.first
         down.last, up.last, down.needed, up.needed = below - 1, above - 1, False, False
         down.may_act = up.may_act = down.first < below or up.first < above
         down.passes = up.passes = down.far = up.far = 0.0

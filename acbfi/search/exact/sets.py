@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Ints
 from ..._util.kernels import inner_kernel
 from ...conditions import is_banned
 from .arrays import SearchArrays
@@ -27,11 +28,28 @@ from .prices import slope_gains
 
 # %% ../../../nbs/internals/08_search/02_exact/17_sets.ipynb #25a1887c
 @inner_kernel
+def _drop_banned(arrays: SearchArrays, frame: Any, options: Ints, chosen: Ints) -> None:
+    "Keep the `options` that wouldn't give the set all the levers of an earlier plan."
+    for earlier in arrays.banned:
+        lacking, kept = 0, 0
+        for acted in earlier:
+            lacking += acted
+        for move in chosen:
+            lacking -= earlier[arrays.movers[mover_of(move)]]
+        if lacking == 1:
+            for move in options[: frame.options]:
+                options[kept], kept = move, kept + (not earlier[arrays.movers[mover_of(move)]])
+            frame.options = kept
+
+
+@inner_kernel
 def _open_frame(search: BoxSearch, stack: SetStack, size: int, depth: int) -> bool:
     "Work out the frame's gains, sort its options, and rank its leaves. Whether it has any hope."
     arrays, person, reach, lists = search.arrays, search.person, search.reach, search.boxes.lists
     state, frame, gains, left = person.state[0], stack.frames[depth], stack.gains[depth], size - depth
-    chosen, options = search.boxes.chosen[:depth], stack.options[depth, : frame.options]
+    chosen = search.boxes.chosen[:depth]
+    _drop_banned(arrays, frame, stack.options[depth], chosen)
+    options = stack.options[depth, : frame.options]
     state.work += 2 * (frame.stop - frame.start) + gains.size
     frame.option, frame.first, frame.last, budget = -1, 0, -1, state.budget - size * arrays.penalty
     if frame.options < left:
