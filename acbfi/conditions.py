@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from ._util.arrays import Flags, Floats
-from ._util.kernels import kernel
+from ._util.kernels import inner_kernel, kernel
 from ._util.programs import Programs, compile_terms, values
 from ._util.terms import Term, constant, operation, reading
 from .models.fast_copy import FastCopy
@@ -160,7 +160,7 @@ class StatedCondition:
         return f"the rule {self.text!r}" if self.kind == "rule" else f"the policy {self.name!r} ({self.text})"
 
 # %% ../nbs/internals/06_problem/01_conditions.ipynb #77ad4f3e
-@kernel
+@inner_kernel
 def is_banned(banned: Flags, acted: Flags) -> bool:
     "Whether the levers `acted` nest with any row of `banned`."
     for earlier in banned:

@@ -17,6 +17,7 @@ from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, OrdinalEncoder, S
 from xgboost import XGBClassifier, XGBRegressor
 
 from acbfi import Domain, Explainer, Lever
+from acbfi.search.exact.arrays import search_arrays
 
 FAMILIES = {
     "xgboost": (XGBClassifier, XGBRegressor, {"n_estimators": 15, "max_depth": 4}),
@@ -152,6 +153,11 @@ def check_against_brute_force(
     rows = pd.concat([world.X[~meets(as_stored(world.X))].head(people), world.X.tail(1)])
     with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
         plans = explainer.prescribe_many(as_stored(rows))
+        # These problems are too small for a follower's causes to be traced, unless we insist.
+        with patch("acbfi.search.exact.proof.search_arrays", lambda p: search_arrays(p)._replace(few_sets=0)):
+            traced = explainer.prescribe_many(as_stored(rows))
+    assert [plan.status for plan in traced] == [plan.status for plan in plans]
+    assert [plan.bound for plan in traced] == pytest.approx([plan.bound for plan in plans], abs=1e-7)
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
         best = world.best(row, lambda rows: meets(as_stored(rows)), max_levers, penalty)

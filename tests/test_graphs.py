@@ -67,5 +67,6 @@ def test_a_change_that_takes_two_parents_together():
     X = pd.DataFrame([(a, b, a + b + 0.0) for a in range(6) for b in range(6)], columns=["a", "b", "total"])
     model = DecisionTreeClassifier().fit(X, X.total >= 9)
     domain = Domain([("a", "total"), ("b", "total")], immutable=[], indirect=["total"])
-    plan = Explainer(model, X, domain, desired=True).prescribe(X.iloc[0])
+    with patch("acbfi.search.exact.arrays._FEW_SETS", 0):
+        plan = Explainer(model, X, domain, desired=True).prescribe(X.iloc[0])
     assert plan.status == "optimal" and sorted(plan.actions.values()) == [4, 5]

@@ -40,7 +40,7 @@ def child_of(nodes: Any, children: Ints, at: Any, value: float) -> Any:
 @inner_kernel
 def leaf_values(nodes: Any, children: Ints, roots: Ints, x: Floats, walking: Ints, values: Floats) -> None:
     "The leaf that the row `x` reaches in each tree. The trees take turns at a step, so none waits for memory."
-    trees, places, count = walking[0], walking[1], len(roots)
+    trees, places, count = walking[0], walking[1], np.uint32(len(roots))
     for tree, root in enumerate(roots):
         trees[tree], places[tree] = tree, root
     while count:

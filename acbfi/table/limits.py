@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Floats
-from .._util.kernels import count_upto, kernel
+from .._util.kernels import count_upto, inner_kernel, kernel
 from .columns import Numbers
 from .feature import Feature
 
@@ -26,7 +26,7 @@ LIMITS = np.dtype(
 _SINGLE_ERROR, _DOUBLE_ERROR = 2.4e-7, 1e-14  # The share of a sum that rounding may have lost
 
 
-@kernel
+@inner_kernel
 def _rounding_error(limits: Any, j: int, now: float, change: float) -> float:
     return (_SINGLE_ERROR if limits[j].rounding == SINGLE else _DOUBLE_ERROR) * (abs(now) + change)
 

@@ -65,6 +65,7 @@ class SearchArrays(NamedTuple):
     affects: Flags  # By condition and mover: it changes a feature that the condition reads
     banned: Flags  # By earlier plan of several levers, and feature
     barred: Flags  # By feature: an earlier plan set only that, so no plan may set it
+    few_sets: int  # Under this many sets of moves, a follower's change isn't traced to its causes
     penalty: float
     slack: float  # A plan must be cheaper by this much to count as cheaper
 
@@ -147,6 +148,9 @@ def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
     return np.array(records, _SUM)
 
 # %% ../../../nbs/internals/08_search/02_exact/02_arrays.ipynb #9c349e63
+_FEW_SETS = 100
+
+
 def _pushes(graph: GraphArrays, movers: Ints, places: Ints, linear: Flags) -> Any:
     lists = []
     for child, is_line in zip(graph.children[movers], linear, strict=True):
@@ -202,6 +206,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         affects=np.ascontiguousarray((reads | reads @ propagator.reaches.T)[:, movers]),
         banned=np.zeros((0, d), bool),
         barred=np.zeros(d, bool),
+        few_sets=_FEW_SETS,
         penalty=0.0,
         slack=problem.slack,
     )

@@ -35,7 +35,7 @@ def _keep_along(
         missing = (0 if afresh else entry.missing) | (low >= near) | (high < near)
         kept[count].leaf, kept[count].cost, kept[count].missing = leaf, cost, missing
         count += np.uint64((low < most) & (high >= least) & (cost <= spare))
-    return np.int64(count)
+    return int(count)
 
 
 @inner_kernel

@@ -31,11 +31,8 @@ def _copy_for_parent(
 ) -> bool:
     "Copy `slot` to `free`, with a mover more than `distance` the way of `move`. Whether that is in reach."
     m, leaf = mover_of(move), reach.leaves[slot]
-    now, low, high = (
-        person.known[arrays.movers[m]],
-        reach.boxes[slot, move_of(m, False)],
-        reach.boxes[slot, move_of(m, True)],
-    )
+    down, up, now = move_of(m, False), move_of(m, True), person.known[arrays.movers[m]]
+    low, high = reach.boxes[slot, down], reach.boxes[slot, up]
     moved = low >= now or high < now
     paid = price(reach.moves[move], max(low - now, now - high)) if moved else 0.0
     if goes_up(move):
@@ -47,11 +44,21 @@ def _copy_for_parent(
     if np.isnan(now) or not low < high or not cost <= budget or leaf.count + is_new > size:
         return False
     copy_slot(reach, np.uint32(slot), np.uint32(free), np.uint32(move), is_new, cost)
-    reach.boxes[free, move_of(m, False)], reach.boxes[free, move_of(m, True)] = low, high
+    reach.boxes[free, down], reach.boxes[free, up] = low, high
     return True
 
 # %% ../../../nbs/internals/08_search/02_exact/07_causes.ipynb #c15ba8c3
 _MOST_COPIES = 64  # Of the average leaf
+
+
+@inner_kernel
+def _count_sets(moves: Any, size: int, budget: float) -> float:
+    affordable, sets = 0, 1.0
+    for move in moves:
+        affordable += move.first <= move.last and move.least_cost <= budget
+    for k in range(size):
+        sets *= max(affordable - k, 0) / (k + 1)
+    return sets
 
 
 @inner_kernel
@@ -64,24 +71,23 @@ def explain_followers(
     size: int,
     budget: float,
 ) -> int:
-    "Add copies of the first `count` leaves. How many leaves there are then; those with too many needs are dropped."
+    "Add copies of the first `count` leaves. How many there are then, with those that need more than `size` moves."
     if switch is None:
+        return count
+    if not len(arrays.followers) or _count_sets(reach.moves, size, budget) < arrays.few_sets:
         return count
     leaves, followers, slot = reach.leaves, arrays.followers, 0
     room = min(len(leaves), _MOST_COPIES * count)
     for leaf in leaves[:count]:
-        leaf.node = len(followers)  # from here on, how many followers are still to be explained
-    while slot < count and len(followers):
+        leaf.unexplained = len(followers)
+    while slot < count:
         leaf = leaves[slot]
-        while leaf.node and leaf.count <= size:
-            leaf.node -= 1  # children first
-            m = followers[leaf.node]
-            j, low, high = (
-                arrays.movers[m],
-                reach.boxes[slot, move_of(m, False)],
-                reach.boxes[slot, move_of(m, True)],
-            )
-            now, pushes = person.known[j], arrays.pushes[m, : arrays.parents[m]]
+        while leaf.unexplained and leaf.count <= size:
+            leaf.unexplained -= 1  # children first
+            m = followers[leaf.unexplained]
+            low, high = reach.boxes[slot, move_of(m, False)], reach.boxes[slot, move_of(m, True)]
+            j, pushes = arrays.movers[m], arrays.pushes[m, : arrays.parents[m]]
+            now = person.known[j]
             if not (low >= now or high < now) or count + 2 * len(pushes) > room:
                 continue
             up, distance = low >= now, max(low - now, now - high)
@@ -97,6 +103,6 @@ def explain_followers(
             if leaf.count < size and reach.moves[move_of(m, up)].least_cost < np.inf:
                 reach.needs[slot, leaf.count], leaf.count = move_of(m, up), leaf.count + 1
             else:
-                leaf.count = size + 1
+                leaf.count = size + 1  # it can't be set, so only the copies are left
         slot += 1
     return count

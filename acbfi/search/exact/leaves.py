@@ -19,10 +19,21 @@ from .points import PersonArrays
 
 # %% ../../../nbs/internals/08_search/02_exact/06_leaves.ipynb #0644664f
 _LEAF = np.dtype(
-    [("value", "f8"), ("cost", "f8"), *[(name, "u4") for name in ("tree", "sum", "node", "count")]]
+    [
+        *[(name, "f8") for name in ("value", "cost")],  # The cost is the least that gets to it
+        *[(name, "u4") for name in ("tree", "sum", "node")],
+        ("count", "u2"),  # Of the moves that it needs
+        ("unexplained", "u2"),  # Followers whose causes are still to be traced
+    ]
 )
 _FORK = np.dtype(
-    [("cut", "f8"), ("cost", "f8"), *[(name, "u4") for name in ("slot", "node", "move", "is_new")]]
+    [
+        *[(name, "u4") for name in ("slot", "node")],  # At the split; once it is priced, on the far side
+        *[
+            (name, "u4") for name in ("move", "is_new")
+        ],  # Toward the far side, and whether that is a further need
+        *[(name, "f8") for name in ("far_end", "cost")],
+    ]
 )
 
 
@@ -31,8 +42,8 @@ class ReachableLeaves(NamedTuple):
 
     moves: Any
     hull: Floats  # Each mover's low and high, over everything within reach; then two NaN, for the other features
-    leaves: Any  # Each one's value, least cost, and count of moves needed
-    needs: Ints  # By leaf: those moves, padded with one that doesn't exist
+    leaves: Any
+    needs: Ints  # By leaf: its moves, padded with one that doesn't exist
     boxes: Floats  # By leaf: as the hull
     walking: Ints  # The slots in `leaves` that aren't at a leaf yet
     forks: Any  # The splits that cut their boxes, in the latest step
@@ -61,12 +72,13 @@ def _step(arrays: SearchArrays, person: PersonArrays, reach: ReachableLeaves, wa
     for slot in walking[:walks]:
         leaf, at = leaves[slot], leaves[slot].node
         cut, splits, j = nodes[at].cut, nodes[at].feature != LEAF, np.uint32(max(nodes[at].feature, 0))
+        # A feature that can't move has the place -1, and so the two NaN at the end.
         now, low, high = row[j], boxes[slot, 2 * places[j]], boxes[slot, 2 * places[j] + 1]
         right = ((now > cut) | (low >= cut)) & (not high <= cut)
         leaf.value, leaf.node = cut, children[at, np.uint32(LEFT + right + 2 * np.isnan(now))]
         walking[going], forks[forked].slot, forks[forked].node = slot, slot, at
         going, forked = going + np.uint64(splits), forked + np.uint64(splits & (low < cut) & (cut < high))
-    return np.int64(going), np.int64(forked)
+    return int(going), int(forked)
 
 
 @inner_kernel
@@ -90,22 +102,17 @@ def _price_forks(
         up = now <= cut  # the far side is above
         number, low, high = move_of(m, up), boxes[slot, move_of(m, False)], boxes[slot, move_of(m, True)]
         move, moved = moves[number], (low >= now) | (high < now)
-        paid, due = (
-            price(move, low - now if low - now > now - high else now - high),
-            price(move, abs(cut - now)),
-        )
+        paid = price(move, low - now if low - now > now - high else now - high) * moved
         kept.slot, kept.node, kept.move = slot, children[at, np.uint32(LEFT + up)], number
-        kept.cost, kept.is_new = (
-            leaves[slot].cost + (due - paid * moved),
-            (not moved) & (not arrays.follows[m]),
-        )
-        kept.cut, boxes[slot, number] = boxes[slot, number], cut
+        kept.cost = leaves[slot].cost + (price(move, abs(cut - now)) - paid)
+        kept.is_new = (not moved) & (not arrays.follows[m])
+        kept.far_end, boxes[slot, number] = boxes[slot, number], cut
         count += np.uint64((kept.cost <= budget) & (leaves[slot].count + kept.is_new <= size))
-    return np.int64(count)
+    return int(count)
 
 
 @inner_kernel
-def copy_slot(reach: ReachableLeaves, slot: int, free: int, move: int, is_new: bool, cost: float) -> None:
+def copy_slot(reach: ReachableLeaves, slot: Any, free: Any, move: Any, is_new: bool, cost: float) -> None:
     "Copy `slot` to `free`, at this `cost`. If `move` `is_new`, the copy needs it."
     leaves, needs, boxes, count = reach.leaves, reach.needs, reach.boxes, reach.leaves[slot].count
     for end in range(np.uint64(boxes.shape[1])):
@@ -113,7 +120,7 @@ def copy_slot(reach: ReachableLeaves, slot: int, free: int, move: int, is_new: b
     for k in range(np.uint64(needs.shape[1])):
         needs[free, k] = move if (k == count) & is_new else needs[slot, k]
     old, new = leaves[slot], leaves[free]
-    new.value, new.tree, new.sum, new.node = old.value, old.tree, old.sum, old.node
+    new.value, new.tree, new.sum, new.unexplained = old.value, old.tree, old.sum, old.unexplained
     new.cost, new.count, reach.moves[move].needed = cost, count + is_new, True
 
 
@@ -123,7 +130,7 @@ def _open_slots(reach: ReachableLeaves, forks: Any, first: int, walking: Ints) -
     for i, fork in enumerate(forks):
         near, far, move = fork.slot, np.uint32(first + i), fork.move
         copy_slot(reach, near, far, move, fork.is_new != 0, fork.cost)
-        reach.boxes[far, opposite(move)], reach.boxes[far, move] = reach.boxes[near, move], fork.cut
+        reach.boxes[far, opposite(move)], reach.boxes[far, move] = reach.boxes[near, move], fork.far_end
         reach.leaves[far].node, walking[i] = fork.node, far
 
 # %% ../../../nbs/internals/08_search/02_exact/06_leaves.ipynb #0994ebba
@@ -161,4 +168,4 @@ def collect_leaves(
                 walks, count = walks + opened, count + opened
         for leaf in leaves[start:count]:
             leaf.value *= own.sign
-    return count
+    return int(count)

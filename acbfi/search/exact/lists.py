@@ -105,4 +105,4 @@ def drop_settled(lists: LeafLists, leaves: Any, listed: Any) -> int:
         varies = bases[leaves[listed[i].leaf].tree] < np.inf
         listed[count] = listed[i]
         count += np.uint64(varies)
-    return np.int64(count)
+    return int(count)

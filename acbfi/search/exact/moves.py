@@ -36,7 +36,7 @@ MOVE = np.dtype(
 
 
 @inner_kernel
-def move_of(mover: int, up: bool) -> Any:
+def move_of(mover: Any, up: bool) -> Any:
     return np.uint32(2 * mover + up)
 
 
@@ -126,7 +126,8 @@ def _narrow_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: F
             high = min(high, now + budget / up.cost + 1e-9 * abs(now))
         hull[move_of(m, False)], hull[move_of(m, True)] = np.nextafter(low, -np.inf), high
         down.far = up.far = down.passes = up.passes = 0.0
-        if np.isnan(now):
+        if np.isnan(now):  # so that no split cuts its interval
+            hull[move_of(m, False)] = hull[move_of(m, True)] = np.nan
             continue
         person.lows[j], person.highs[j] = low, high
         down.far, up.far = min(now - low, _FURTHEST), min(high - now, _FURTHEST)

@@ -145,7 +145,7 @@ def filter_leaves(
     "List the frame's leaves that are still in reach with `piece`, after its own list. Where the new one ends."
     entries, places, rank = lists.entries, lists.picked, frame.option
     listed, count, out = entries[frame.start : frame.stop], np.uint64(0), np.uint64(frame.stop)
-    for i, entry in enumerate(listed):
+    for i, entry in enumerate(listed):  # the quick tests first
         places[count] = i
         count += np.uint64((entry.rank == rank) | ((entry.rank > rank) & (entry.missing < left)))
     m, unit, least_cost = (
