@@ -34,6 +34,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                          'acbfi/_util/compiling.py'),
                                        'acbfi._util.compiling._Whole._optimize_final_module': ( 'internals/01_util/compiling.html#_whole._optimize_final_module',
                                                                                                 'acbfi/_util/compiling.py'),
+                                       'acbfi._util.compiling._Whole.add_ir_module': ( 'internals/01_util/compiling.html#_whole.add_ir_module',
+                                                                                       'acbfi/_util/compiling.py'),
                                        'acbfi._util.compiling._Whole.finalize': ( 'internals/01_util/compiling.html#_whole.finalize',
                                                                                   'acbfi/_util/compiling.py'),
                                        'acbfi._util.compiling._called_by': ( 'internals/01_util/compiling.html#_called_by',

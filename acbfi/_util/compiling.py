@@ -41,18 +41,20 @@ def _called_by(library: Any, seen: set[Any]) -> Iterator[Any]:
 class _Whole(JITCodeLibrary):  # type: ignore[misc]
     _optimize_functions = _Part._optimize_functions
 
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if function.name.startswith(
+                "_ZN7cpython"
+            ):  # it only unpacks Python's arguments, but there are hundreds
+                function.attributes.update({"noinline", "optnone"})
+        super().add_ir_module(module)
+
     def finalize(self) -> None:
         # The linker leaves out a function that nothing has called yet, so callers go first.
         self._linking_libraries = list(_called_by(self, set()))[::-1]
         super().finalize()
 
     def _optimize_final_module(self) -> None:
-        for function in self._final_module.functions:
-            if function.name.startswith(
-                "_ZN7cpython"
-            ):  # it only unpacks Python's arguments, but there are hundreds
-                function.add_function_attribute("noinline")
-                function.add_function_attribute("optnone")
         options = binding.PipelineTuningOptions(speed_level=2)
         options.loop_vectorization, options.loop_unrolling, options.loop_interleaving = True, False, False
         builder = binding.create_pass_builder(self._codegen._tm, options)

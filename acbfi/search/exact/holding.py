@@ -37,6 +37,7 @@ class HoldingWorkspace(NamedTuple):
     cells: (
         Floats  # By pending cell and mover: its action's interval, or the side of a cut that a follower is on
     )
+    first_unsure: Ints  # By pending cell: the conditions before this one surely hold in it
     point: Floats  # By mover: the actions at hand
     stack: Ints
     ties: Floats  # The actions of each near tie that was met, and then its signature
@@ -65,6 +66,7 @@ def holding_workspace(arrays: SearchArrays, problem: Problem) -> HoldingWorkspac
         listed=listed_features(problem)[arrays.movers],
         overshoot=overshoots(problem)[arrays.movers],
         cells=np.empty((_MOST_PENDING, count, 2)),
+        first_unsure=np.zeros(_MOST_PENDING, np.int64),
         point=np.empty(count),
         stack=np.empty(TREE_STACK, np.int64),
         ties=np.empty((MOST_TIES, count + 1)),
@@ -150,12 +152,12 @@ def _least_sum(
 
 @inner_kernel
 def _worst_case(
-    arrays: SearchArrays, person: PersonArrays, space: HoldingWorkspace
+    arrays: SearchArrays, person: PersonArrays, space: HoldingWorkspace, top: int
 ) -> tuple[bool, bool, int]:
     "Whether every condition surely holds; whether none can be worse than a near tie; and a split to try, or -1."
     sure, at_worst_tied, widest, split = True, True, 0.0, -1
-    for c, condition in enumerate(arrays.conditions):
-        own_widest, own_split = 0.0, -1
+    for c in range(space.first_unsure[top], len(arrays.conditions)):
+        condition, own_widest, own_split = arrays.conditions[c], 0.0, -1
         for g in range(condition.first_sum, condition.last_sum):
             spread, node = _least_sum(arrays, person, space, g)
             own_widest, own_split = (spread, node) if spread > own_widest else (own_widest, own_split)
@@ -168,6 +170,10 @@ def _worst_case(
                 not condition.reads_features and condition_range(arrays, person, c)[1] >= person.levels[c, 0]
             )
             widest, split = (own_widest, own_split) if own_widest > widest else (widest, split)
+        if sure:
+            space.first_unsure[top] = c + 1
+        elif not at_worst_tied:  # the rest can wait for smaller cells
+            break
     return sure, at_worst_tied, split
 
 # %% ../../../nbs/internals/08_search/02_exact/09_holding.ipynb #cc51f12f
@@ -230,7 +236,7 @@ def _choose_cut(arrays: SearchArrays, space: HoldingWorkspace, cell: Floats, spl
 @inner_kernel
 def holds_throughout(arrays: SearchArrays, person: PersonArrays, space: HoldingWorkspace) -> int:
     "Whether every plan in `space.box` is allowed and meets every condition."
-    cells, pending = space.cells, 1
+    cells, pending, space.first_unsure[0] = space.cells, 1, 0
     for m in range(len(space.box)):
         acted = not np.isnan(space.box[m, 0])
         cells[0, m, 0], cells[0, m, 1] = (space.box[m, 0], space.box[m, 1]) if acted else (-np.inf, np.inf)
@@ -242,7 +248,7 @@ def holds_throughout(arrays: SearchArrays, person: PersonArrays, space: HoldingW
         if not has_points:
             continue
         person.state[0].work += len(arrays.roots) + len(cell)
-        sure, at_worst_tied, split = _worst_case(arrays, person, space)
+        sure, at_worst_tied, split = _worst_case(arrays, person, space, pending)
         if sure and not doubtful:
             continue
         verdict, inside = _try_middle(arrays, person, space, cell)
@@ -261,5 +267,5 @@ def holds_throughout(arrays: SearchArrays, person: PersonArrays, space: HoldingW
         for other in range(len(cell)):
             cells[pending + 1, other, 0], cells[pending + 1, other, 1] = cell[other, 0], cell[other, 1]
         cells[pending + 1, m, 1], cell[m, 0] = max(below, cell[m, 0]), min(above, cell[m, 1])
-        pending += 2
+        space.first_unsure[pending + 1], pending = space.first_unsure[pending], pending + 2
     return UNDECIDED
