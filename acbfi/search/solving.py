@@ -126,17 +126,11 @@ def _prove(
             again = _refused_ties(problem, X, proposal, np.flatnonzero(~trusted), ties)
             refused[batch] = ties
             _prove(problem, results, batch[again], refused, False, rooms)
+        left_open = new.undecided & trusted
         if trusts_ties:
-            _prove(problem, results, batch[new.undecided & proof.cheapest & trusted], refused, False, rooms)
+            _prove(problem, results, batch[left_open & proof.cheapest], refused, False, rooms)
         if rooms[1:]:
-            _prove(
-                problem,
-                results,
-                batch[new.undecided & proof.needs_more_memory & trusted],
-                refused,
-                False,
-                rooms[1:],
-            )
+            _prove(problem, results, batch[left_open & proof.needs_more_memory], refused, False, rooms[1:])
 
 # %% ../../nbs/internals/08_search/12_solving.ipynb #9c27ac11
 def _prove_by_listing(problem: Problem, results: ResultArrays, most: int) -> None:

@@ -50,7 +50,7 @@ def _floats(name: Name, cells: Any, faults: Faults) -> Floats:
         values[i] = math.nan if number is None else number
     return values
 
-
+# %% ../../nbs/internals/03_table/01_columns.ipynb #338503aa
 @dataclass(frozen=True)
 class Numbers:
     "A numeric column."

@@ -211,7 +211,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         slack=problem.slack,
     )
 
-
+# %% ../../../nbs/internals/08_search/02_exact/02_arrays.ipynb #f3bfe1c7
 _latest: WeakKeyDictionary[Propagator, tuple[Any, SearchArrays]] = WeakKeyDictionary()
 
 

@@ -74,7 +74,7 @@ def _skip_hopeless(
             frame.last = count_upto(arrays.grid, frame.first, frame.last + 1, piece.now - distance) - 1
     return bool(band >= 0 and frame.first <= frame.last)
 
-
+# %% ../../../nbs/internals/08_search/02_exact/16_pieces.ipynb #9ac05bf2
 @inner_kernel
 def next_move(
     arrays: SearchArrays,

@@ -56,7 +56,7 @@ def person_arrays(arrays: SearchArrays) -> PersonArrays:
     walking, leaves = np.empty((2, len(arrays.roots)), np.uint32), np.empty(len(arrays.roots))
     return PersonArrays(np.zeros(1, STATE), row, known, levels, active, lows, highs, walking, leaves)
 
-
+# %% ../../../nbs/internals/08_search/02_exact/04_points.ipynb #7d15e8c3
 @inner_kernel
 def start_person(
     arrays: SearchArrays, person: PersonArrays, row: Floats, known: Floats, levels: Floats

@@ -156,10 +156,7 @@ def _work_limit(arrays: SearchArrays, size: int) -> int:
 
 
 def _workspace(problem: Problem, room: int) -> BoxSearch:
-    arrays, size = (
-        search_arrays(problem).copy(),
-        max(1, min(problem.max_levers, len(problem.features.levers))),
-    )
+    arrays, size = search_arrays(problem).copy(), max(1, problem.most_actions)
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
     copies = _COPIES if len(arrays.followers) else 1
     leaves = min(room * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
@@ -211,17 +208,9 @@ def exact_search(
     rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
+    first = np.zeros(1, np.int64)
     people = _People(
-        rows,
-        known,
-        levels,
-        refused,
-        max_changes,
-        until_first,
-        trusts_ties,
-        found,
-        states,
-        np.zeros(1, np.int64),
+        rows, known, levels, refused, max_changes, until_first, trusts_ties, found, states, first
     )
     _search_everyone(problem, room, people)
 

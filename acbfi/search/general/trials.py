@@ -115,7 +115,7 @@ def _sift(
             who[count], money[count], count = who[row], money[row], count + 1
     return count
 
-
+# %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #ce9db781
 @kernel
 def _correct(
     ladders: Any, grid: Floats, further_too: bool, money: Floats, cost: Floats, plans: Any, who: Ints,
@@ -192,7 +192,7 @@ def _copy_in_order(draft: Any, plan: Any) -> None:
                 place += other.step != 0 and other.lever < move.lever
             put(plan[place], move.lever, move.step, False)
 
-
+# %% ../../../nbs/internals/08_search/10_general/03_trials.ipynb #20b9eee9
 @kernel
 def _keep_best(
     states: Any, best: Any, slack: float, penalty: float, who: Ints, plans: Any, cost: Floats, level: Floats,
