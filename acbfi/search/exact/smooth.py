@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats
-from ..._util.kernels import count_upto, inner_kernel, vector_kernel
+from ..._util.kernels import count_upto, inner_kernel, unrolled_kernel, vector_kernel
 from .smooth_arrays import IDENTITY, LOGISTIC, RADIAL, RELU, SmoothArrays
 
 # %% ../../../nbs/internals/08_search/02_exact/03_smooth.ipynb #f3907128
@@ -131,7 +131,7 @@ def _bound_network(smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, f
 _MOST_CURVED = 6  # Columns; the quadratic's terms grow with the square of their number
 
 
-@vector_kernel
+@unrolled_kernel
 def _decay(x: float) -> float:
     "`exp(-x)` to within about 1e-15, in a form that runs on several numbers at once."
     y, series = -min(x, 60.0) / 512, 1.0
