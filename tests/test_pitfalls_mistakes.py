@@ -87,6 +87,12 @@ def test_a_version_2_domain_file_keeps_its_meaning():
     )
 
 
+def test_a_version_3_domain_file_keeps_its_meaning():
+    assert Domain.load(Path(__file__).parent / "fixtures" / "domain_v3.toml") == Domain(
+        mutable=["backup", "role"], untied=["role"], levers={"role": Lever(weight=2)}
+    )
+
+
 def test_a_word_in_a_column_of_numbers():
     with pytest.raises(ValueError, match="'pay' holds numbers, but also 'n/a'"):
         Explainer(model, X.assign(pay=X.pay.astype(str).mask(X.index == 5, "n/a")), desired="good")

@@ -82,6 +82,7 @@ class Domain:
     thermometer: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # Nested dummies, lowest first
     labels: Mapping[Name, Label] = field(default_factory=dict)  # How features and the score read
     drift: Mapping[Name, float] = field(default_factory=dict)  # What changes by itself in each period
+    untied: Sequence[Name] = ()  # Features whose ties to others in the data plans needn't keep
 
     def __post_init__(self) -> None:
         for prepare in (_tidied, _with_formulas_replaced):
@@ -100,7 +101,7 @@ class Domain:
             raise ValueError(_STATE_ROLES)
 
     def names(self) -> list[Name]:
-        "Every feature that the domain mentions outside an expression or a label."
+        "Every feature that the domain mentions outside an expression, a label or `untied`."
         return _mentioned(self)
 
     def columns_read(self) -> list[str]:
@@ -147,9 +148,8 @@ class Domain:
 def _mentioned(domain: Domain) -> list[Name]:
     nodes = [node for edge in domain.edges for node in edge]
     roles = [*(domain.immutable or ()), *domain.indirect, *(domain.mutable or ())]
-    return list(
-        dict.fromkeys([*nodes, *roles, *domain.levers, *domain.formulas, *domain.mechanisms, *domain.drift])
-    )
+    described = [*domain.levers, *domain.formulas, *domain.mechanisms, *domain.drift]
+    return list(dict.fromkeys([*nodes, *roles, *described]))
 
 
 def _as_code(domain: Domain) -> str:
@@ -170,8 +170,8 @@ def _tidied(domain: Domain) -> dict[str, Any]:
     tidy["rules"] = as_tuple("rules", domain.rules)
     for i, rule in enumerate(tidy["rules"]):
         _parsed(f"rules[{i}]", rule)
-    for role in ("immutable", "indirect", "mutable"):
-        if role == "indirect" or getattr(domain, role) is not None:
+    for role in ("immutable", "indirect", "mutable", "untied"):
+        if role in ("indirect", "untied") or getattr(domain, role) is not None:
             tidy[role] = tuple(dict.fromkeys(as_tuple(role, getattr(domain, role))))
     for kind in ("one_hot", "thermometer"):
         tidy[kind] = {name: as_tuple(f"{kind}[{name!r}]", group) for name, group in tidy[kind].items()}
@@ -223,12 +223,12 @@ def _check_graph(domain: Domain) -> None:
         raise ValueError(f"There is a reason for {listing(stray)}, but no such edge.")
 
 
-def _may_be_mutable(domain: Domain, name: Name) -> bool:
-    "Whether `mutable` may mean `name`, by one of its dummy columns. Only the data can say for sure."
+def _may_be_among(domain: Domain, name: Name, names: Iterable[Name]) -> bool:
+    "Whether `names` may mean `name`, by one of its dummy columns. Only the data can say for sure."
     parts = {**domain.one_hot, **domain.thermometer}.get(name, ())
-    return domain.mutable is None or any(
+    return any(
         listed == name or listed in parts or str(listed).startswith((f"{name}_", f"{name}="))
-        for listed in domain.mutable
+        for listed in names
     )
 
 
@@ -240,9 +240,11 @@ def _check_roles(domain: Domain) -> None:
         if both and (one, other) != ("indirect", "derived"):
             raise ValueError(f"{listing(both)} can't be both {one} and {other}.")
     roles = {name: role for role, names in listed.items() for name in names}
+    children = [child for _, child in domain.edges]
     for name, lever in domain.levers.items():
-        role = roles.get(name) or ("mutable" if _may_be_mutable(domain, name) else "not listed as mutable")
-        check_suits_role(name, lever, role)
+        unlisted = "indirect" if _may_be_among(domain, name, children) else "not listed as mutable"
+        mutable = domain.mutable is None or _may_be_among(domain, name, domain.mutable)
+        check_suits_role(name, lever, roles.get(name) or ("mutable" if mutable else unlisted))
 
 
 def _check_groups(domain: Domain) -> None:

@@ -24,8 +24,8 @@ from .labels import Label
 from .lever import Lever
 
 # %% ../../nbs/internals/02_domain/04_file.ipynb #d606fa56
-VERSION = 2
-_TOP_LISTS = ("immutable", "indirect", "mutable", "rules")
+VERSION = 3
+_TOP_LISTS = ("immutable", "indirect", "mutable", "rules", "untied")
 LISTS = (*_TOP_LISTS, "values", "order", "codes", "columns")
 _DICTS = {  # For each dict of a domain, the keys that hold an entry's name and its value
     "formulas": ("column", "formula"),

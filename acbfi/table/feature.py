@@ -40,10 +40,15 @@ class Feature:
         return self.column.name
 
     @cached_property
+    def is_amount(self) -> bool:
+        "Whether its lever says that it is an amount, however few values the background has."
+        return _is_amount(self)
+
+    @cached_property
     def kind(self) -> str:
         '"binary", "number", "integer", "ordered" or "category".'
         if isinstance(self.column, Numbers):
-            if self.profile.few is not None and len(self.profile.few) == 2:
+            if self.profile.few is not None and len(self.profile.few) == 2 and not self.is_amount:
                 return "binary"
             return "category" if self.profile.nominal else "integer" if self.column.whole else "number"
         if len(self.column.labels) == 2:
@@ -65,7 +70,7 @@ class Feature:
         if self.lever.values:
             return np.unique(np.array([self.code(value) for value in self.lever.values], dtype=np.float64))
         known = self.profile.few if self.profile.encoded is None else self.profile.encoded
-        return None if self.lever.step or known is None else np.sort(known)
+        return None if self.lever.step or self.is_amount or known is None else np.sort(known)
 
     @property
     def step(self) -> float | None:
@@ -110,6 +115,23 @@ def code_of(column: Column, value: Any) -> float:
     if not isinstance(value, Real | np.bool_) or math.isnan(value):
         raise ValueError(f"{column.name!r} is numeric, so it can't be {value!r}.")
     return float(value if column.whole or math.isinf(value) else column.nearest(value))
+
+
+def _is_amount(feature: Feature) -> bool:
+    lever, profile = feature.lever, feature.profile
+    if not isinstance(feature.column, Numbers) or profile.nominal:
+        return False
+    if profile.encoded is not None:
+        return bool(lever.step)
+    few = set() if profile.few is None else set(profile.few.tolist())
+    if lever.values:
+        return not few.issuperset(map(feature.code, lever.values))
+    ends = [feature.code(end) for end in (lever.low, lever.high) if end is not None]
+    if feature.role != "lever":  # an infinite bound only lets the graph take it further
+        ends = list(filter(math.isfinite, ends))
+    if few == {0, 1} and lever.step in (None, 1):
+        return not all(0 <= end <= 1 for end in ends)
+    return bool(ends or lever.step)
 
 
 def _bounds(feature: Feature) -> tuple[float, float]:
@@ -197,7 +219,8 @@ def _assumed_values(feature: Feature) -> list[_Assumption]:
     if feature.profile.encoded is not None:
         sentence = f"{keeps}, as the model treats it as a category; Lever(values=...) or step overrides."
         return [_Assumption("categories", "model", sentence)]
-    sentence = f"{keeps}, the values that the background has; Lever(values=...) overrides."
+    others = ", step, low or high" if isinstance(feature.column, Numbers) else ""
+    sentence = f"{keeps}, the values that the background has; Lever(values=...){others} overrides."
     if isinstance(feature.column, Numbers):
         return [_Assumption("values", "data", sentence, feature.listed.tolist() != [0, 1])]
     unseen = [

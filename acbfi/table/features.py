@@ -26,6 +26,7 @@ from .limits import LIMITS, is_stuck, least_move, limits_of, reach_from, stuck_a
 from .profile import FEW, QUANTILES, profile_of, special_codes
 from .roles import Pins, found_dummy, roles_of, words_of
 from .schema import Schema
+from .ties import Tie, ties_of
 
 # %% ../../nbs/internals/03_table/08_features.ipynb #e55b1f5b
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Features:
     schema: Schema
     each: tuple[Feature, ...]
     words: Words = Words()
+    ties: tuple[Tie, ...] = ()  # Those in the background that a plan could break
 
     def __post_init__(self) -> None:
         _check_all(self)
@@ -110,8 +112,13 @@ class Features:
 # %% ../../nbs/internals/03_table/08_features.ipynb #43c9cdbd
 def _table(features: Features) -> pd.DataFrame:
     index = pd.Index(features.schema.names, name="feature", tupleize_cols=False)
-    table = pd.DataFrame(map(_described, features.each), index=index)
+    partners: list[list[Name]] = [[] for _ in features.each]
+    for tie in features.ties:
+        for j, other in (tie.columns, tie.columns[::-1]):
+            partners[j].append(features.each[other].name)
+    table = pd.DataFrame(map(_described, features.each, map(bool, partners)), index=index)
     optional: dict[str, list[Any]] = {
+        "tied_to": partners,
         "per_period": [feature.lever.per_period for feature in features.each],
         "drift": [feature.drift or None for feature in features.each],
         "label": [features.words.label(name).name for name in index],
@@ -230,13 +237,15 @@ def _with_lever(schema: Schema, feature: Feature, name: Name, lever: Lever) -> F
     return replace(feature, lever=Lever(**(kept | grid | lever.given)))
 
 
-def _described(feature: Feature) -> dict[str, Any]:
+def _described(feature: Feature, tied: bool) -> dict[str, Any]:
     column, sources = feature.column, dict[str, list[str]]()
     low, high = (column.value(end) if feature.ranked else None for end in feature.bounds)
     if feature.role == "derived":  # a formula stops only at the user's own bounds
         low, high = feature.lever.low, feature.lever.high
     for assumption in assumptions(feature):
         sources.setdefault(assumption.source, []).append(assumption.what)
+    if tied:
+        sources.setdefault("data", []).append("ties")
     return {
         "kind": feature.kind,
         "role": feature.role,
@@ -306,4 +315,4 @@ def features_of(
     for name, amount in domain.drift.items():
         j = schema.own_position(name)
         each[j] = replace(each[j], drift=float(amount))
-    return Features(schema, tuple(each), words_of(schema, domain))
+    return Features(schema, tuple(each), words_of(schema, domain), ties_of(schema, each, X, domain))
