@@ -31,9 +31,11 @@ def test_unrelated_columns_are_left_alone():
 
 
 @pytest.mark.parametrize("name", ["diabetes", "german_credit", "adult", "insurance", "breast_cancer"])
-def test_the_bundled_data_has_no_formulas_or_rules(name):
+def test_the_bundled_data_has_no_formulas_and_no_rule_but_one_tie(name):
     draft = Domain.suggest(datasets.load(name).X)
-    assert not (draft.formulas or draft.rules or draft.thermometer)
+    assert not (draft.formulas or draft.thermometer)
+    ties = [rule for rule in draft.rules if "workclass" in rule and "occupation" in rule]
+    assert len(draft.rules) == len(ties) and bool(ties) == (name == "adult")
 
 
 @pytest.mark.parametrize(

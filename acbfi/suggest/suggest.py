@@ -6,7 +6,7 @@
 __all__ = ['MAX_NUMERIC', 'Finding', 'suggest_domain']
 
 # %% ../../nbs/internals/13_suggest/05_suggest.ipynb #44fac9cb
-import keyword
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -36,6 +36,7 @@ from ..table.columns import Dummies
 from ..table.features import Features
 from ..table.groups import zeros_and_ones
 from ..table.schema import as_frame
+from ..table.ties import find_ties, quoted
 
 # %% ../../nbs/internals/13_suggest/05_suggest.ipynb #d4ed881d
 MAX_NUMERIC = 500  # The time to find formulas grows as the cube of this
@@ -49,11 +50,6 @@ class Finding(NamedTuple):
     value: Any  # As `Domain` or `Lever` takes it
     rows: int
     evidence: str
-
-
-def _quoted(name: Name) -> str:
-    text = str(name)
-    return text if text.isascii() and text.isidentifier() and not keyword.iskeyword(text) else f"`{text}`"
 
 
 def _expressible(text: str) -> bool:
@@ -85,18 +81,18 @@ def _relations(features: Features, X: Floats, sample: Floats) -> Iterator[Findin
     if not numeric:
         return
     names = [features.schema.names[j] for j in numeric]
-    quoted, (X, sample) = (
-        list(map(_quoted, names)),
+    texts, (X, sample) = (
+        list(map(quoted, names)),
         (features.without_codes(M)[:, numeric] for M in (X, sample)),
     )
-    formulas = [formula for formula in find_formulas(sample) if _expressible(formula.text(quoted))]
+    formulas = [formula for formula in find_formulas(sample) if _expressible(formula.text(texts))]
     for formula in formulas:
         extent = f"all but {formula.exceptions:,}" if formula.exceptions else "every row tried"
         evidence = f"It holds {'to rounding' if formula.decimals is None else 'exactly'} in {extent}."
-        yield Finding("formula", names[formula.target], formula.text(quoted), formula.rows, evidence)
+        yield Finding("formula", names[formula.target], formula.text(texts), formula.rows, evidence)
     for lower, upper, rows, breaks in find_orderings(X, sample, formulas):
         evidence = f"No row breaks it, and {breaks:.0%} would if the two were unrelated."
-        yield Finding("rule", names[lower], f"{quoted[lower]} <= {quoted[upper]}", rows, evidence)
+        yield Finding("rule", names[lower], f"{texts[lower]} <= {texts[upper]}", rows, evidence)
 
 
 def _shared_prefix(parts: Sequence[Name]) -> str:
@@ -118,8 +114,25 @@ def _nested(features: Features, frame: pd.DataFrame) -> Iterator[Finding]:
             yield Finding("thermometer", name, tuple(parts), int((~gaps.any(axis=1)).sum()), evidence)
             continue
         for wide, narrow in pairwise(parts):
-            rule, rows = f"{_quoted(narrow)} <= {_quoted(wide)}", len(bits[[wide, narrow]].dropna())
+            rule, rows = f"{quoted(narrow)} <= {quoted(wide)}", len(bits[[wide, narrow]].dropna())
             yield Finding("rule", narrow, rule, rows, "The first is 1 only where the second is.")
+
+
+def _ties(features: Features, X: Floats, found: Sequence[Finding]) -> Iterator[Finding]:
+    "The rules of each tie, unless what was `found` already says how its two columns go together."
+    derived = [features.schema.position(each.feature) for each in found if each.kind == "formula"]
+    nested = [set(each.value) for each in found if each.kind == "thermometer"]
+    rules, known = {each.value for each in found if each.kind == "rule"}, features.without_codes(X)
+    for tie in find_ties(features.each, X, range(len(features.each)), derived):
+        names, pairs = [feature.name for feature in tie.features], known[:, tie.columns]
+        orderings = {" <= ".join(map(quoted, way)) for way in (names, names[::-1])}
+        if len(tie.barred) == 1 and (orderings & rules or any(parts.issuperset(names) for parts in nested)):
+            continue
+        one, other = pairs[~np.isnan(pairs).any(axis=1)].T
+        for rule, (firsts, seconds) in zip(tie.rules(), tie.blocks, strict=True):
+            expected = math.ceil(np.isin(one, firsts).sum() * np.isin(other, seconds).mean())
+            evidence = f"No row breaks it, and about {expected:,} would if the two were unrelated."
+            yield Finding("rule", names[0], rule, len(one), evidence)
 
 # %% ../../nbs/internals/13_suggest/05_suggest.ipynb #4e920bd2
 def _trends(model: Any, frame: pd.DataFrame, domain: Domain, desired: Any, stated: bool) -> Iterator[Finding]:
@@ -164,6 +177,7 @@ def suggest_domain(X: Any, model: Any = None, desired: Any = None) -> Draft:
         *_nested(features, frame),
         *_assumptions(features, matrix),
     ]
+    findings += [*_ties(features, matrix, findings)]
     findings = [finding for finding in findings if finding.kind != "rule" or _expressible(finding.value)]
     if model is not None:
         stated = desired is not None

@@ -55,13 +55,15 @@ def _labelled(features: Sequence[Feature], X: Floats) -> Iterator[_Labelled]:
             yield _Labelled(j, values, ranks, min(most, len(values) - 1))
 
 
-def _narrow_columns(ranks: Ints, rows: Ints, left: Ints, most: Ints, too_common: Flags) -> Ints:
-    "Those of the columns `left` in which `rows` have at most `most` labels, none of which is `too_common`."
+def _narrow_columns(
+    ranks: Ints, rows: Ints, left: Ints, most: Ints, log_shares: Floats, limit: float
+) -> Ints:
+    "Those of the columns `left` in which `rows` have at most `most` labels, which might be too few for chance."
     count = _FIRST_ROWS
     while len(left):
         block = np.sort(ranks[rows[:count]][:, left], axis=0)
         distinct = (block[1:] != block[:-1]).sum(axis=0) + (block[0] >= 0)
-        left = left[(distinct <= most[left]) & ~too_common[left, block[-1]]]
+        left = left[(distinct <= most[left]) & (len(rows) * log_shares[left, block[-1]] < limit)]
         if count >= len(rows):
             break
         count *= 4
@@ -98,7 +100,7 @@ def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict
         for label, rows in enumerate(groups):
             if len(rows) < _ROWS_PER_LABEL:
                 continue
-            for k in _narrow_columns(ranks, rows, others, most, log_shares >= limit / len(rows)).tolist():
+            for k in _narrow_columns(ranks, rows, others, most, log_shares, limit).tolist():
                 if (brought := _brought(one, rows, columns[k], limit)) is not None:
                     a, b = sorted((i, k))
                     pairs = barred.setdefault((a, b), np.zeros((sizes[a], sizes[b]), dtype=bool))
@@ -163,14 +165,15 @@ class Tie:
         return operation("not", operation("member", *map(reading, self.columns), value=self.barred))
 
     @property
+    def name(self) -> str:
+        return f"the tie between {self.features[0].name!r} and {self.features[1].name!r}"
+
+    @property
     def sentence(self) -> str:
         "What a message calls it, with its override."
         one, other = self.features
         freed = other if one.role == "immutable" else one
-        return (
-            f"the tie between {one.name!r} and {other.name!r} (the background never has some pairs of their "
-            f"values; Domain(untied=[{freed.name!r}]) overrides)"
-        )
+        return f"{self.name} (seen in the background; Domain(untied=[{freed.name!r}]) overrides it)"
 
 
 def find_ties(
