@@ -24,8 +24,8 @@ from .models.categorical import encoded_as_categories
 from .models.fast_copy import FastCopy, copy_of
 from .models.fingerprint import watch
 from .models.goal import Goal
-from .models.meeting import model_of
 from .models.model import Model, Verdict
+from .models.own_rows import check_own_rows, model_for
 from .models.parsed import NotCovered
 from .models.trial import trial_rows
 from .plausibility import plausibility_of
@@ -245,8 +245,7 @@ def _model_conditions(
     estimators: Sequence[Any], goal: Goal, features: Features, sample: Floats
 ) -> tuple[list[ModelCondition], Floats]:
     "A condition for each estimator, and the rows of `sample` that they all accept."
-    trial = features.schema.frame(trial_rows(sample))
-    models = [model_of(estimator, goal, trial) for estimator in estimators]
+    models = [model_for(estimator, goal, features.schema, trial_rows(sample)) for estimator in estimators]
     if not all(model.gaps for model in models):
         sample = sample[~np.isnan(sample).any(axis=1)]
     conditions: list[ModelCondition] = []
@@ -307,11 +306,12 @@ def build_problem(
         int(random_state),
     )
     tolerance = math.inf if tolerance == math.inf else check_amount("tolerance", tolerance)
-    background = as_frame(background, "The background")
-    categorical = encoded_as_categories(estimators, list(background.columns))
-    features, X, sample = read_background(background, domain, random_state, categorical)
+    frame = as_frame(background, "The background")
+    categorical = encoded_as_categories(estimators, list(frame.columns))
+    features, X, sample = read_background(frame, domain, random_state, categorical)
     scm = SCM([])._fit(domain, features, X, sample)
     others: list[Condition] = [*_stated_conditions(domain, {} if policy is None else policy, features, X)]
     others += [] if plausibility is None else [plausibility_of(plausibility, features, sample, random_state)]
     models, sample = _model_conditions(estimators, goal, features, sample)
+    check_own_rows([each.model for each in models], features.schema, background, frame)
     return Problem(features.schema, (*models, *others), scm.propagator, sample, *settings, tolerance), scm

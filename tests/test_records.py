@@ -248,7 +248,7 @@ def test_a_bom_or_windows_line_ends(start, end, path):
 @pytest.mark.parametrize(
     "old, new, complaint",
     [
-        ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
+        ('"version": 1', '"version": 4', "format version 4.*Upgrade"),
         ('"version": 1', '"version": "1"', "line 1: It isn't the header"),
         ('"records": 4', '"records": 3', "counts 3 records, but it has 4"),
         ('"float32"', '"float33"', "line 1.*float33"),

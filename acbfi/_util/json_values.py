@@ -101,12 +101,14 @@ def encode_dtype(dtype: Any) -> Any:
         return {"categories": labels, "dtype": inner, "ordered": bool(dtype.ordered)}
     if isinstance(dtype, pd.StringDtype) and dtype.na_value is pd.NA:
         return f"string[{dtype.storage}]"
+    if isinstance(dtype, pd.SparseDtype):
+        return {"sparse": encode_dtype(dtype.subtype), "fill": encode(dtype.fill_value)}
     if isinstance(dtype, pd.ArrowDtype):
         import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 
         inner = dtype.pyarrow_dtype
-        if pa.types.is_decimal128(inner):
-            return {"decimal128": [inner.precision, inner.scale]}
+        if pa.types.is_decimal(inner):
+            return {f"decimal{inner.bit_width}": [inner.precision, inner.scale]}
         if pa.types.is_dictionary(inner):
             parts = [encode_dtype(pd.ArrowDtype(part)) for part in (inner.index_type, inner.value_type)]
             return {"dictionary": parts, "ordered": bool(inner.ordered)}
@@ -126,10 +128,14 @@ def decode_dtype(spec: Any) -> Any:
     if "categories" in spec:
         labels = as_index(list(map(decode, spec["categories"])), decode_dtype(spec["dtype"]))
         return pd.CategoricalDtype(labels, spec["ordered"])
+    if "sparse" in spec:
+        return pd.SparseDtype(
+            decode_dtype(spec["sparse"]), np.nan if spec["fill"] is None else decode(spec["fill"])
+        )
     import pyarrow as pa
 
-    if "decimal128" in spec:
-        return pd.ArrowDtype(pa.decimal128(*spec["decimal128"]))
+    for name in spec.keys() & {"decimal32", "decimal64", "decimal128", "decimal256"}:
+        return pd.ArrowDtype(getattr(pa, name)(*spec[name]))
     codes, values = (decode_dtype(part).pyarrow_dtype for part in spec["dictionary"])
     return pd.ArrowDtype(pa.dictionary(codes, values, spec["ordered"]))
 

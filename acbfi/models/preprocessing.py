@@ -22,6 +22,7 @@ from .parsed import NotCovered, trained_categories
 from .steps.actions import Route
 from .steps.tracing import Trail, trace
 from .steps.tracing import plain_steps as plain_steps
+from ..table.libraries import as_pandas
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/04_models/12_preprocessing.ipynb #31eba8ea
@@ -52,7 +53,7 @@ class Preprocessing:
         return data
 
     def __call__(self, schema: Schema, X: Floats) -> Floats:
-        data = self.raw(schema, X)
+        data = as_pandas(self.raw(schema, X))
         if not isinstance(data, pd.DataFrame):
             return _dense(data)
         columns, trained = [], iter(self.categories or ())
@@ -66,7 +67,7 @@ class Preprocessing:
 
     def on_the_way(self, route: Route, schema: Schema, X: Floats, columns: Ints) -> Floats:
         "Some numeric `columns` of what `route` makes of the rows `X`."
-        data = route(self.model.inputs(schema.frame(X)))
+        data = as_pandas(route(self.model.inputs(schema.frame(X))))
         if isinstance(data, pd.DataFrame):
             return np.asarray(data.iloc[:, columns].to_numpy(np.float64, na_value=np.nan))
         return np.asarray(

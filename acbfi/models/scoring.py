@@ -156,7 +156,7 @@ def why_refused(models: Sequence[Model], schema: Schema, background: Schema, x: 
     for column, known, value in zip(schema.columns, background.columns, x, strict=True):
         if np.isnan(value):
             odd.append(f"{column.name!r} is missing")
-        elif value >= len(getattr(known, "labels", ())) and column is not known:
+        elif not isinstance(known, Numbers) and value >= len(known.labels):
             odd.append(f"{column.name!r} is {column.value(value)!r}, which the background never had")
     where = f", where {' and '.join(odd)}" if odd else ""
     return f"The model couldn't score this row{where} ({said})."

@@ -22,11 +22,14 @@ from ..models.goal import Goal, goal_of
 from ..models.identity import Identity
 from ..provenance import Provenance
 from ..search.results import LabelledResults, Settings
-from ..table.columns import Categories, Column, Dummies, Numbers
+from ..table.columns import OBJECTS, Categories, Column, Dummies, Numbers
+from ..table.gaps import GAPS, is_marked
+from ..table.libraries import Library
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #890b3dea
-FORMAT, VERSION = "acbfi plans", 2
+FORMAT, VERSION = "acbfi plans", 3
+_NEW_IN_VERSION_3 = {"gaps", "objects", "levels", "sparse", "decimal32", "decimal64", "decimal256"}
 _VERSION_1_HEADER: dict[str, Any] = {"provenance": None, "labels": []}
 _VERSION_1_DUMMIES: dict[str, Any] = {"nested": False, "declared": True, "odd": ()}
 _VERSION_1_GOAL = {"probability": True}
@@ -40,19 +43,24 @@ def _version_1_bound(record: dict[str, Any], penalty: float) -> Any:
     return encode(np.inf) if record["status"] == "infeasible" else 0.0
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #33b12f6c
-_GAPS = {str(gap): (gap,) for gap in (None, pd.NA, pd.NaT)}  # Marks of a missing label, other than NaN
-
-
 def _column_json(column: Column, used: Floats) -> dict[str, Any]:
     name = {"name": encode(column.name)}
     if isinstance(column, Dummies):
         parts = [{"name": encode(part), "dtype": encode_dtype(dtype)} for part, dtype in column.parts]
         shape = {"nested": column.nested, "declared": column.declared, "odd": column.odd}
+        shape |= {"levels": column.levels} if column.levels else {}
         return name | {"dummies": parts, "labels": column.labels, "hot": column.hot} | shape
     spec = name | {"dtype": encode_dtype(column.dtype)}
     if isinstance(column, Categories):
         spec["labels"] = [encode(column.labels[int(code)]) for code in np.unique(used[~np.isnan(used)])]
-        spec["gap"] = str(column.gap[0]) if column.gap else "nan"
+        spec["gap"] = column.gaps[0] if column.gaps else "nan"
+    elif column.objects:
+        originals = [
+            encode(column.originals[value]) for value in np.unique(used) if value in column.originals
+        ]
+        spec |= {"objects": column.objects, "places": column.places, "originals": originals}
+    if len(column.gaps) > 1 or is_marked(used).any() or isinstance(column, Numbers) and column.gaps:
+        spec["gaps"] = column.gaps
     return spec
 
 
@@ -65,12 +73,54 @@ def _read_column(spec: dict[str, Any]) -> Column:
             "nested": spec["nested"],
             "declared": spec["declared"],
             "odd": tuple(map(tuple, spec["odd"])),
+            "levels": tuple((float(off), float(on)) for off, on in spec.get("levels", ())),
         }
         return Dummies(name, parts, labels, tuple(spec["hot"]), (True,) * len(labels), **shape)
     dtype = decode_dtype(spec["dtype"])
+    gaps = tuple(
+        spec.get("gaps", [spec.get("gap", "nan")] if dtype == np.object_ and "labels" in spec else ())
+    )
+    if not set(gaps) <= GAPS.keys() or spec.get("objects") not in (None, *OBJECTS):
+        raise ValueError(f"{name!r} has an unknown kind of cell.")
     if "labels" in spec:
-        return Categories(name, dtype, labels, (False,) * len(labels), gap=_GAPS.get(spec["gap"]))
-    return Numbers(name, dtype)
+        return Categories(name, dtype, labels, (False,) * len(labels), gaps=gaps)
+    originals = {float(cell): cell for cell in map(decode, spec.get("originals", ()))}
+    return Numbers(name, dtype, gaps, spec.get("objects"), int(spec.get("places", 0)), originals)
+
+
+def _library_json(library: Library, header: tuple[Name, ...]) -> dict[str, Any]:
+    def metadata(part: Any) -> list[list[str]]:
+        return [
+            [key.decode("latin-1"), value.decode("latin-1")] for key, value in (part.metadata or {}).items()
+        ]
+
+    fields = map(library.types.field, header)
+    types = [
+        {"dtype": encode_dtype(pd.ArrowDtype(field.type)), "metadata": metadata(field)} for field in fields
+    ]
+    return {"name": library.name, "types": types, "metadata": metadata(library.types)}
+
+
+def _read_library(spec: dict[str, Any], header: tuple[Name, ...]) -> Library:
+    import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+
+    def metadata(part: dict[str, Any]) -> dict[bytes, bytes]:
+        return {key.encode("latin-1"): value.encode("latin-1") for key, value in part["metadata"]}
+
+    if spec["name"] not in ("polars", "pyarrow"):
+        raise ValueError(f"{spec['name']!r:.80} isn't a library of tables.")
+    fields = [
+        pa.field(name, decode_dtype(own["dtype"]).pyarrow_dtype, metadata=metadata(own))
+        for name, own in zip(header, spec["types"], strict=True)
+    ]
+    return Library(spec["name"], pa.schema(fields, metadata(spec)))
+
+
+def _keys(spec: Any) -> set[str]:
+    "Every key in `spec`, at any depth."
+    if isinstance(spec, dict):
+        return set(spec).union(*map(_keys, spec.values()))
+    return set[str]().union(*map(_keys, spec)) if isinstance(spec, list) else set()
 
 
 def feature_keys(schema: Schema) -> dict[str, Column]:
@@ -209,10 +259,11 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     "The header for `labelled`, in JSON's own types."
     schema, index, results = labelled.schema, labelled.index, labelled.results
     used = map(np.append, results.before.T, results.after.T)
-    levels = index_levels(index)
+    levels, features = index_levels(index), list(map(_column_json, schema.columns, used))
+    library = {"library": _library_json(schema.library, schema.header)} if schema.library else {}
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if library or _keys(features) & _NEW_IN_VERSION_3 else 2,
         "records": len(index),
         **shared_json(labelled.settings),
         **_sources_json(labelled.settings.provenance),
@@ -220,7 +271,8 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
         "index": [{"name": encode(level.name), "dtype": encode_dtype(level.dtype)} for level in levels],
         "multi_index": isinstance(index, pd.MultiIndex),
         "columns": list(map(encode, schema.header)),
-        "features": list(map(_column_json, schema.columns, used)),
+        "features": features,
+        **library,
     }
 
 
@@ -232,6 +284,8 @@ def read_header(content: dict[str, Any]) -> Header:
     if not is_whole(content["records"]):
         raise ValueError(f"'records' can't be {content['records']!r:.80}.")
     schema = Schema(tuple(map(_read_column, content["features"])), tuple(map(decode, content["columns"])))
+    if "library" in content:
+        schema = replace(schema, library=_read_library(content["library"], schema.header))
     written = [name for column in schema.columns for name in column.write(np.empty(0))]
     if not written or len(written) != len(schema.header) or set(written) != set(schema.header):
         raise ValueError("Its columns and features don't agree.")

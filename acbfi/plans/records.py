@@ -30,6 +30,7 @@ from acbfi.plans.record_header import (
 )
 from ..search.results import LabelledResults, ResultArrays, Status, blank_results, concatenated
 from ..table.columns import Column, Numbers
+from ..table.gaps import MARKED, marked
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/09_plans/04_records.ipynb #4647cd3e
@@ -59,7 +60,11 @@ def _stored(column: Column, values: Floats) -> list[Any]:
         return list(values.tolist())
     distinct, places = np.unique(values, return_inverse=True)
     encoded = [encode(column.value(value)) for value in distinct]
-    return [encoded[place] for place in places.tolist()]
+    stored = [encoded[place] for place in places.tolist()]
+    for kind, which in marked(values) if getattr(column, "gaps", ()) else ():
+        for i in np.flatnonzero(which):
+            stored[i] = {"gap": kind}
+    return stored
 
 
 def _changes(labelled: LabelledResults, which: Any) -> list[dict[str, Any]]:
@@ -111,6 +116,14 @@ def write_records(path: str | os.PathLike[str], labelled: LabelledResults) -> No
 def _values(column: Column, cells: list[Any]) -> Floats:
     "Stored `cells` as numbers or codes."
     kinds = set(map(type, cells))
+    if dict in kinds and (
+        gaps := {i: c["gap"] for i, c in enumerate(cells) if type(c) is dict and "gap" in c}
+    ):
+        if not all(isinstance(kind, str) and kind in MARKED for kind in gaps.values()):
+            raise ValueError(f"{column.name!r} has an unknown kind of gap.")
+        values = _values(column, [None if i in gaps else cell for i, cell in enumerate(cells)])
+        values[list(gaps)] = [MARKED[kind] for kind in gaps.values()]
+        return values
     cells = list(map(decode, cells)) if kinds & {dict, list} else cells
     if not isinstance(column, Numbers):
         if stray := set(cells).difference([None]).difference(column.codes):

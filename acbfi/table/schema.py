@@ -24,13 +24,18 @@ from acbfi.table.columns import (
     Column,
     Dummies,
     Faults,
+    Levels,
     Numbers,
+    bits_of,
     check_no_stray_text,
     column_of,
     dummies_of,
+    levels_of,
     thermometer_of,
 )
-from .groups import found_groups, zeros_and_ones
+from .gaps import mark, restore
+from .groups import found_groups
+from .libraries import LIBRARY, Library, as_pandas
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #9a0ff4a5
 _Block: TypeAlias = tuple[
@@ -117,6 +122,7 @@ class Schema:
 
     columns: tuple[Column, ...]  # One per feature
     header: tuple[Name, ...]  # The frame's column names, in order
+    library: Library | None = None  # The background's, if that isn't pandas
 
     @cached_property
     def names(self) -> list[Name]:
@@ -150,12 +156,20 @@ class Schema:
             raise _is_a_dummy(name, self.names[j])
         return j
 
-    def read(self, cells: Cells) -> tuple[Floats, "Schema", Faults]:
+    @cached_property
+    def _with_gaps(self) -> list[tuple[int, tuple[str, ...]]]:
+        "The features that can hold several kinds of gap, and the kinds that the background has."
+        return [(j, gaps) for j, column in enumerate(self.columns) if (gaps := getattr(column, "gaps", ()))]
+
+    def read(self, cells: Cells, from_dicts: bool = False) -> tuple[Floats, "Schema", Faults]:
         "The matrix for `cells`, this schema with any new labels, and the rows that couldn't be read."
         if absent := [name for name in self.header if name not in cells]:
             raise ValueError(f"The row lacks {listing(absent)}. It has {listing(cells, 30)}.")
         faults: Faults = {}
         values, columns = zip(*(column.read(cells, faults) for column in self.columns), strict=True)
+        # In a dict, a kind of gap that the background doesn't have just means that the value is missing.
+        for j, gaps in self._with_gaps if from_dicts else ():
+            mark(values[j], cells[self.names[j]], gaps[1:])
         same = all(new is old for new, old in zip(columns, self.columns, strict=True))
         return np.column_stack(values), self if same else replace(self, columns=columns), faults
 
@@ -177,7 +191,11 @@ class Schema:
     def values(self, x: Floats, which: Any = None) -> dict[Name, Any]:
         "The row `x`, or the features flagged in `which`, as plain values by name."
         places = range(len(x)) if which is None else np.flatnonzero(which)
-        return {self.names[j]: self.columns[j].value(x[j]) for j in places}
+        values = {self.names[j]: self.columns[j].value(x[j]) for j in places}
+        for j, gaps in self._with_gaps:
+            if len(gaps) > 1 and np.isnan(x[j]) and self.names[j] in values:
+                values[self.names[j]] = restore(np.empty(1, object), x[[j]], gaps[0])[0]
+        return values
 
     def select(self, positions: list[int]) -> "Schema":
         "The schema of some features only."
@@ -196,50 +214,53 @@ def check_width(background: pd.DataFrame) -> None:
         )
 
 
-def _check_declared(frame: pd.DataFrame, kind: str, name: Name, parts: list[Name]) -> None:
+def _declared_levels(frame: pd.DataFrame, kind: str, name: Name, parts: list[Name]) -> dict[Name, Levels]:
+    "What each column of a declared group has for 0 and for 1."
     for part in parts:
         if part not in frame:
             raise unknown("column", part, frame.columns)
     if name in frame and name not in parts:
         raise ValueError(f"The {kind} group {name!r} has the name of another column.")
-    if others := [part for part in parts if not zeros_and_ones(frame[part])]:
-        raise ValueError(f"The columns of {kind}[{name!r}] must be 0 or 1, unlike {listing(others)}.")
-    bits = frame[parts].to_numpy(np.float32, na_value=np.nan)
-    if kind == "one_hot" and np.any(np.nansum(bits, axis=1) > 1):
-        raise ValueError(f"The columns of one_hot[{name!r}] must have at most one 1 in a row.")
-    if kind == "thermometer" and len(rises := np.flatnonzero((np.diff(bits) > 0).any(axis=0))):
+    found = {part: pair for part in parts if (pair := levels_of(frame[part]))}
+    if others := [part for part in parts if part not in found]:
         raise ValueError(
-            f"The columns of thermometer[{name!r}] must be nested, lowest first, but the background has rows "
-            f"where {parts[rises[0] + 1]!r} is 1 and {parts[rises[0]]!r} is 0."
+            f"The columns of {kind}[{name!r}] must be 0 or 1, or two other numbers each, unlike {listing(others)}."
         )
+    bits = bits_of(frame[parts], list(found.values()))
+    # The higher value is the 1, unless that makes no group. Then it is the lower one, or else the rarer.
+    scaled = np.array([pair != (0, 1) for pair in found.values()])
+    commoner = (bits == 1).sum(axis=0) > (bits == 0).sum(axis=0)
+    # Upside down, a thermometer that was listed highest first would pass too, so none is turned.
+    for turned in [np.zeros_like(scaled), *([scaled, scaled & commoner] if kind == "one_hot" else [])]:
+        ones = np.where(turned, 1 - bits, bits)
+        if not np.any(np.nansum(ones, axis=1) > 1 if kind == "one_hot" else np.diff(ones) > 0):
+            pairs = zip(found.items(), turned, strict=True)
+            return {part: (high, low) if turn else (low, high) for (part, (low, high)), turn in pairs}
+    if kind == "one_hot":
+        raise ValueError(f"The columns of one_hot[{name!r}] must have at most one 1 in a row.")
+    rise = np.flatnonzero((np.diff(bits) > 0).any(axis=0))[0]
+    raise ValueError(
+        f"The columns of thermometer[{name!r}] must be nested, lowest first, but the background has rows "
+        f"where {parts[rise + 1]!r} is {found[parts[rise + 1]][1]:g} and {parts[rise]!r} is {found[parts[rise]][0]:g}."
+    )
 
 
-def _groups(frame: pd.DataFrame, domain: Domain) -> dict[Name, tuple[Name, ...]]:
-    declared: dict[Name, tuple[Name, ...]] = {}
-    for kind in ("one_hot", "thermometer"):
-        for name, parts in getattr(domain, kind).items():
-            _check_declared(frame, kind, name, list(parts))
-            declared[name] = tuple(parts)
+def _groups(frame: pd.DataFrame, domain: Domain) -> dict[Name, dict[Name, Levels]]:
+    declared = {
+        name: _declared_levels(frame, kind, name, list(parts))
+        for kind in ("one_hot", "thermometer")
+        for name, parts in getattr(domain, kind).items()
+    }
     own = {child for _, child in domain.edges} | set(domain.indirect)
     own |= {name for name, lever in domain.levers.items() if lever.given.keys() - {"direction"}}
     taken = {*declared, *(part for parts in declared.values() for part in parts), *domain.formulas}
     found = found_groups(frame, taken, {*domain.names(), *domain.columns_read()}, own)
-    return {name: parts for name, parts in (declared | found).items() if parts != (name,)}
-
-
-def _as_pandas(data: Any) -> Any:
-    "A polars frame, an Arrow table or the like as a pandas DataFrame. Anything else is left as it is."
-    if isinstance(data, pd.DataFrame | pd.Series | np.ndarray | Mapping | list):
-        return data
-    import narwhals
-
-    table = narwhals.from_native(data, eager_only=True, pass_through=True)
-    return table.to_pandas() if isinstance(table, narwhals.DataFrame) else data
+    return {name: parts for name, parts in (declared | found).items() if list(parts) != [name]}
 
 
 def as_frame(data: Any, what: str) -> pd.DataFrame:
     "`data`, a DataFrame of any library or a 2-D array, as a pandas DataFrame with distinct column names."
-    data = _as_pandas(data)
+    data = as_pandas(data)
     if isinstance(data, np.ndarray) and data.ndim == 2:
         return pd.DataFrame(data)
     if not isinstance(data, pd.DataFrame):
@@ -275,11 +296,13 @@ def schema_of(
             columns.append(column_of(name, background[name], order, kept))
             if not isinstance(columns[-1], Numbers) and order is None and name not in categorical:
                 check_no_stray_text(name, background[name])
-        elif name in domain.thermometer:
-            columns.append(thermometer_of(name, background[list(groups[name])]))
+            continue
+        block, levels = background[list(groups[name])], list(groups[name].values())
+        if name in domain.thermometer:
+            columns.append(thermometer_of(name, block, levels))
         else:
-            columns.append(dummies_of(name, background[list(groups[name])], order, name in domain.one_hot))
-    return Schema(tuple(columns), tuple(background.columns))
+            columns.append(dummies_of(name, block, levels, order, name in domain.one_hot))
+    return Schema(tuple(columns), tuple(background.columns), background.attrs.get(LIBRARY))
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #cd32accf
 @dataclass(frozen=True)
@@ -308,6 +331,7 @@ def _only_numbers(schema: Schema, frame: pd.DataFrame) -> bool:
 
 def read_rows(schema: Schema, rows: Any) -> Rows:
     "Read a DataFrame, a 2-D array or a list of dicts."
+    from_dicts = isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)
     if isinstance(rows, np.ndarray) and rows.shape[1:] == (len(schema.header),):
         rows = pd.DataFrame(rows, columns=list(schema.header))
     elif isinstance(rows, list) and all(isinstance(row, Mapping | pd.Series) for row in rows):
@@ -323,19 +347,21 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
         cells = dict(zip(frame.columns.tolist(), frame.to_numpy(np.float64).T, strict=True))
     else:
         cells = {name: column.array for name, column in frame.items()}
-    X, schema, faults = schema.read(cells)
+    X, schema, faults = schema.read(cells, from_dicts)
     return Rows(X, schema, frame.index, faults)
 
 
 def read_row(schema: Schema, row: Any) -> Rows:
     "Read one person from a Series, a dict, a one-row DataFrame or a 1-D array."
-    row = _as_pandas(row)
+    row = as_pandas(row)
     if isinstance(row, np.ndarray) and row.shape == (len(schema.header),):
         row = dict(zip(schema.header, row, strict=True))
     if isinstance(row, pd.Series) and not row.index.is_unique:
         row = row.to_frame().T
     if isinstance(row, pd.Series | Mapping):
-        X, schema, faults = schema.read({name: [value] for name, value in row.items()})
+        X, schema, faults = schema.read(
+            {name: [value] for name, value in row.items()}, isinstance(row, Mapping)
+        )
         label = getattr(row, "name", None)
         rows = Rows(X, schema, pd.Index([0 if label is None else label]), faults)
     elif isinstance(row, pd.DataFrame | np.ndarray):

@@ -23,6 +23,7 @@ from ..steps.tracing import Stop, Trail
 from ...table.columns import Numbers
 from ...table.feature import Feature
 from ...table.features import Features
+from ...table.gaps import MARKED
 
 # %% ../../../nbs/internals/04_models/13_mappings/03_learning.ipynb #2c8c38e5
 Pieces: TypeAlias = tuple[Floats, Floats]  # Their first values, and their last
@@ -210,6 +211,15 @@ def prober_of(
     return Prober(lambda X, columns: preprocessing(features.schema, X)[:, columns], outputs, sample, width)
 
 
+def _like_gap(prober: Prober, feature: Feature, j: int, gap: Floats | None) -> tuple[str, ...]:
+    "The background's unusual kinds of gap that the steps treat as they do the usual one."
+    if gap is None:
+        return ()
+    kinds = getattr(feature.column, "gaps", ())[1:]
+    tables = {kind: prober.accepted({j: np.array([MARKED[kind]])})[j][1] for kind in kinds}
+    return tuple(kind for kind, table in tables.items() if np.array_equal(table, [gap], equal_nan=True))
+
+
 def mappings_of(
     preprocessing: Preprocessing,
     features: Features,
@@ -239,7 +249,9 @@ def mappings_of(
     mappings |= {j: _by_class(found, trails[j]) for j, found in _measure(prober, features, shaped).items()}
     gaps, wanted = _gaps(prober, features, changed), {}
     for j, feature in enumerate(features.each):
-        mapping = replace(mappings[j], gap=gaps.get(j)) if j in changed else mappings[j]
+        mapping = mappings[j]
+        if j in changed:
+            mapping = replace(mapping, gap=gaps.get(j), like_gap=_like_gap(prober, feature, j, gaps.get(j)))
         if usable is not None and mapping.smooth:
             mapping = mapping.only(usable(feature, mapping) | (mapping.lows == mapping.highs))
         mappings[j] = mapping

@@ -14,6 +14,7 @@ import numpy as np
 from ..._util.arrays import Flags, Floats, Ints
 from ...table.columns import Column, Numbers
 from ...table.feature import Feature
+from ...table.gaps import marked
 
 # %% ../../../nbs/internals/04_models/13_mappings/01_mapping.ipynb #27cd24ee
 FAR = 1e15  # Numbers are understood this far out. Near the largest floats, scalers and powers overflow
@@ -43,6 +44,7 @@ class ColumnMapping:
     outputs: Ints  # The estimator's columns that depend on the feature
     straight: Flags  # Which outputs are straight lines on every piece
     gap: Floats | None = None  # The outputs for a missing value, if the steps accept one
+    like_gap: tuple[str, ...] = ()  # The unusual kinds of gap that have those outputs too
 
     @cached_property
     def unchanged(self) -> bool:
@@ -69,7 +71,11 @@ class ColumnMapping:
         known = piece_of(self.lows, self.highs, values) >= 0
         if isinstance(column, Numbers) and column.storage != np.float64 and not self.unchanged:
             known &= column.nearest(values) == values
-        return known if self.gap is None else known | np.isnan(values)
+        if self.gap is None or not (gaps := np.isnan(values)).any():
+            return known
+        for kind, which in () if self.unchanged else marked(values):
+            gaps[which] = kind in self.like_gap
+        return np.asarray(known | gaps)
 
     def runs(self, column: Column) -> tuple[Floats, Floats]:
         "The first and last values of each stretch that is understood with no break."
