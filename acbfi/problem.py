@@ -17,7 +17,8 @@ import numpy as np
 from ._util.arrays import Flags, Floats, Ints
 from ._util.checks import check_amount, check_count, is_whole
 from ._util.names import Name
-from .conditions import Condition, ModelCondition, StatedCondition, flag_banned, together
+from ._util.terms import Term
+from .conditions import Condition, ModelCondition, Policy, flag_banned, together
 from .domain.domain import Domain
 from .domain.lever import Lever
 from .models.categorical import encoded_as_categories
@@ -29,6 +30,7 @@ from .models.own_rows import check_own_rows, model_for
 from .models.parsed import NotCovered
 from .models.trial import trial_rows
 from .plausibility import plausibility_of
+from .rules import Bound, Rule, bounds_on_identities
 from .scm.propagation import Actions, Propagator
 from .scm.scm import SCM
 from .table.background import read_background
@@ -102,7 +104,7 @@ class Goals:
 
     def policy_failures(self, x: Floats) -> dict[str, str]:
         "The name and text of each policy that the row `x` fails."
-        policies = [each for each in self.of_kind("policy") if isinstance(each, StatedCondition)]
+        policies = [each for each in self.of_kind("policy") if isinstance(each, Policy)]
         return {
             each.name: each.text for each in policies if not each.judge(self.schema, x[None], x[None]).met[0]
         }
@@ -185,7 +187,13 @@ class Problem(Goals):
         "This problem under one person's limits."
         features = self.features.limited(exclude, levers)
         excluded = (*self.excluded, *(j for j in self.features.levers if j not in features.levers))
-        return replace(self, propagator=replace(self.propagator, features=features), excluded=excluded)
+        graph, conditions = replace(self.propagator, features=features), self.conditions
+        if any(features.schema.position(name) in graph.mechanisms for name in levers):
+            conditions = (
+                *(each for each in conditions if not isinstance(each, Bound)),
+                *bounds_on_identities(graph),
+            )
+        return replace(self, conditions=conditions, propagator=graph, excluded=excluded)
 
     def current(self) -> "Problem":
         "This problem, with each model as it is now."
@@ -263,26 +271,28 @@ def _model_conditions(
     return conditions, sample
 
 
-def _stated_conditions(domain: Domain, policy: Any, features: Features, X: Floats) -> list[StatedCondition]:
+def _stated_conditions(domain: Domain, policy: Any, graph: Propagator, X: Floats) -> list[Condition]:
     if not isinstance(policy, Mapping) or not all(isinstance(name, str) for name in policy):
         raise TypeError(
             "policy must be a dict from names to conditions, such as {'affordable': 'dti <= 0.4'}."
         )
-    stated: list[tuple[Literal["rule", "policy"], str, str]] = [
-        ("policy", name, text) for name, text in policy.items()
-    ]
-    stated += [("rule", text, text) for text in domain.rules]
-    conditions, known = [], features.without_codes(X) if stated else X
-    for kind, name, text in stated:
+    features = graph.features
+
+    def bound(place: str, text: str) -> Term:
         try:
-            conditions.append(
-                StatedCondition(kind, name, text, bind(text, features, known, condition=True), features)
-            )
+            return bind(text, features, X, condition=True)
         except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"In the policy {name!r}: {error}" if kind == "policy" else f"In a rule: {error}"
-            ) from None
-    return conditions
+            raise type(error)(f"In {place}: {error}") from None
+
+    return [
+        *(Policy(name, text, bound(f"the policy {name!r}", text), features) for name, text in policy.items()),
+        *(Rule(text, text, bound("a rule", text), features, graph=graph) for text in domain.rules),
+        *(
+            Rule(tie.name, tie.text, tie.term, features, graph=graph, words=tie.sentence)
+            for tie in features.ties
+        ),
+        *bounds_on_identities(graph),
+    ]
 
 
 def build_problem(
@@ -310,7 +320,7 @@ def build_problem(
     categorical = encoded_as_categories(estimators, list(frame.columns))
     features, X, sample = read_background(frame, domain, random_state, categorical)
     scm = SCM([])._fit(domain, features, X, sample)
-    others: list[Condition] = [*_stated_conditions(domain, {} if policy is None else policy, features, X)]
+    others: list[Condition] = _stated_conditions(domain, {} if policy is None else policy, scm.propagator, X)
     others += [] if plausibility is None else [plausibility_of(plausibility, features, sample, random_state)]
     models, sample = _model_conditions(estimators, goal, features, sample)
     check_own_rows([each.model for each in models], features.schema, background, frame)

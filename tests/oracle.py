@@ -1,5 +1,6 @@
 """Brute force over every allowed plan, written from the documented rules and not from the package's code."""
 
+import ast
 import itertools
 import re
 from dataclasses import dataclass, field
@@ -61,7 +62,11 @@ class World:
             values = [v for v in values if abs(place(v) - place(now)) <= self.max_change[name] + 1e-9]
         if name in self.min_change:
             values = [v for v in values if abs(place(v) - place(now)) >= self.min_change[name] - 1e-9]
-        return values
+        return values + [now] * any(cause in self.allowed for cause in self.causes(name))
+
+    def causes(self, name):
+        parents = [] if name in self.immutable else self.parents.get(name, [])
+        return {cause for parent in parents for cause in (parent, *self.causes(parent))}
 
     def effect(self, child, old, new):
         complete = self.X[[child, *self.parents[child]]].dropna()
@@ -97,6 +102,37 @@ class World:
         read = old[[name for name in self.X if re.search(rf"\b{name}\b", text)]]
         return np.all([evaluate(text, new, old), read.notna().all(axis=1), *defined], axis=0)
 
+    def allows(self, rule, old, new):
+        """Each clause holds, or failed already and is no worse, whatever the gaps hold. All `old` rows are one."""
+        text, numbers = rule
+        tree = ast.parse(text.replace(" in [", " == ["), mode="eval").body
+        if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
+            return np.all([self.allows((ast.unparse(part), []), old, new) for part in tree.values], axis=0)
+        read = [name for name in self.X if re.search(rf"(?<!before\()\b{name}\b", text)]
+        gaps = [name for name in read if old[name].isna().all()]
+        fills = [
+            dict(zip(gaps, each, strict=True)) for each in itertools.product([-1e3, 1e3], repeat=len(gaps))
+        ]
+        pairs = [(old.assign(**fill), new.assign(**fill)) for fill in fills]
+        holds = np.all([self.holds(rule, before, after) for before, after in pairs], axis=0)
+        if all(self.holds(rule, before[:1], before[:1])[0] for before, _ in pairs):
+            return holds
+
+        def same(names):
+            return ((old[names] == new[names]) | old[names].isna()).all(axis=1).to_numpy()
+
+        no_worse = same(read)
+        sides = [tree.left, *tree.comparators] if isinstance(tree, ast.Compare) else []
+        if sides and isinstance(tree.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            sign = 1 if isinstance(tree.ops[0], ast.Lt | ast.LtE) else -1
+            shortfall = f"{sign} * (({ast.unparse(sides[0])}) - ({ast.unparse(sides[1])}))"
+            rises = [
+                evaluate(shortfall, after, before) - evaluate(shortfall, before, before)
+                for before, after in pairs
+            ]
+            no_worse = no_worse | np.all(np.array(rises) <= 1e-9, axis=0)
+        return holds | no_worse & same([*{cause for name in gaps for cause in self.causes(name)}])
+
     def play(self, row, plans):
         """The rows that `plans` (dicts of actions) lead to, and their costs."""
         old = row.loc[row.index.repeat(len(plans))].reset_index(drop=True)
@@ -112,7 +148,7 @@ class World:
                 cost = np.where(self.direction[name] * (final - natural) < 0, np.inf, cost)
             new[name] = final.astype(self.X[name].dtype)
         for rule in self.rules:
-            cost = np.where(self.holds(rule, old, old) & ~self.holds(rule, old, new), np.inf, cost)
+            cost = np.where(self.allows(rule, old, new), cost, np.inf)
         return new, np.asarray(cost)
 
     def passes_policy(self, row, new):

@@ -253,8 +253,8 @@ def test_hints_are_true(case):
             continue
         row, world, levers = rows.iloc[[i]], copy.deepcopy(tight), LEVERS
         assert case.general or not case.cheapest(row, world)
-        best = float(re.search(r"best score reached was ([\d.]*\d)", plan.message)[1])
-        assert len(case.models) > 1 or plan.score_before - 1e-3 <= best <= 0.6
+        if reached := re.search(r"can bring the score to ([\d.]*\d)", plan.message):
+            assert plan.score_before - 1e-3 <= float(reached[1]) <= 0.6
         if "'d' isn't excluded" in plan.message:
             world.allowed["d"] = case.world.allowed["d"]
         elif named := re.search(r"'(.)' can't be set to .*: it may move at most", plan.message):

@@ -207,3 +207,39 @@ def test_a_move_that_only_an_overshoot_needs(most):
     domain = Domain(immutable=[], levers={"a": Lever(max_change=most)})
     plan = Explainer(tree, X, domain, desired=True, tolerance=np.inf).prescribe({"a": 0, "b": 10, "c": 0})
     assert (plan.status, plan.actions) == ("optimal", {"a": 30, "b": 11})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_lever_that_the_graph_moves_is_overshot_away_from_where_it_was_left(seed):
+    rng, tolerance = np.random.default_rng(seed), [0.4, 0.8][seed % 2]
+    X = pd.DataFrame({"a": rng.integers(0, TOP + 1, 300)})
+    X["b"] = np.clip(np.rint(TOP - 0.83 * X.a + rng.normal(0, 5, 300)), 0, TOP).astype(int)
+    signal = X.a + rng.uniform(0, 2) * X.b + 4 * np.sin(X.b / 2) + rng.normal(0, 2, 300)
+    model = MODELS[seed // 2 % 4]().fit(X, signal > signal.quantile(0.7))
+    allowed = dict.fromkeys("ab", range(0, TOP + 1, 3))
+    world = World(X, {"b": ["a"]}, allowed, {}, {}, {"b": (0, TOP)}, dict.fromkeys(X, 1), {}, [])
+    levers = dict.fromkeys("ab", Lever(step=3, low=0, high=TOP))
+    domain = Domain([("a", "b")], [], levers=levers, mechanisms={"b": "linear"})
+    rows = X[~model.predict(X).astype(bool)].head(4)
+    with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
+        plans = Explainer(model, X, domain, desired=True, tolerance=tolerance).prescribe_many(rows)
+    for i, plan in enumerate(plans):
+        row = rows.iloc[[i]]
+        options = world.plans(row, 2)
+        left = world.play(row, [{"a": each["a"]} if "a" in each else {} for each in options])[0]
+        tried, owners = [], []
+        for k, each in enumerate(options):
+            starts, spans = {"a": row.a.item(), "b": left.b[k]}, []
+            for name, value in each.items():
+                steps = np.arange(int(tolerance * world.scale(name)) + 1)
+                spans.append(np.clip(value + np.sign(value - starts[name]) * steps, 0, TOP))
+            own = [dict(zip(each, values, strict=True)) for values in itertools.product(*spans)]
+            tried, owners = tried + own, owners + [k] * len(own)
+        holds = pd.Series(model.predict(world.play(row, tried)[0]).astype(bool)).groupby(owners).all()
+        objective = world.play(row, options)[1] + [0.5 * len(each) for each in options]
+        best = objective[holds.to_numpy()].min(initial=np.inf)
+        assert (plan.status, plan.bound) == (
+            "optimal" if best < np.inf else "infeasible",
+            pytest.approx(best),
+        )

@@ -36,6 +36,9 @@ CONDITIONS = [
     ("e >= 0.4 * before(e) - 0.01", []),
     ("a in [1, 3, 4, 7, 8]", []),
     ("not (d > 1.505 and a < 5)", []),
+    ("a <= 4 * b + 2", []),
+    ("a + d <= 6.005", []),
+    ("a >= 2 and c <= 7", []),
     ("spare + flag >= a - 3", []),  # no model needs `spare`
     ("2 <= tenure_1 + tenure_2 + tenure_3 + flag", []),
 ]
@@ -57,12 +60,17 @@ def add_rules(rng, world, domain):
     policy = {f"policy {i}": text for i, (text, _) in enumerate(chosen[:count])}
     spelt_out = [(text.replace(" + ".join(TENURE), "tenure"), numbers) for text, numbers in chosen]
     world.policy, world.rules = spelt_out[:count], spelt_out[count:]
+    bound = {}
+    if rng.random() < 0.5:  # a bound on a formula is a rule
+        end, sign, share = [("low", ">=", 0.3), ("high", "<=", 0.7)][rng.integers(2)]
+        bound = {end: round(X.e.quantile(share), 2) + 0.0013 * (1 if end == "high" else -1)}
+        world.rules.append((f"e {sign} {bound[end]}", []))
     domain = replace(
         domain,
         formulas={"e": formula},
         rules=[text for text, _ in chosen[count:]],
         thermometer={"tenure": TENURE},
-        levers={**domain.levers, "spare": Lever(min_change=world.min_change["spare"])},
+        levers={**domain.levers, "spare": Lever(min_change=world.min_change["spare"]), "e": Lever(**bound)},
     )
     return domain, policy
 
@@ -160,13 +168,105 @@ def test_an_infeasible_names_what_stands_in_the_way():
     assert plan.status == "infeasible" and "the policy 'known' (idle > 0)" in plan.message
 
 
-def test_a_rule_is_waived_for_a_row_that_breaks_it_or_has_a_gap_or_a_code():
-    domain = replace(
-        DOMAIN, mutable=["amount"], rules=["amount >= idle"], levers={"idle": Lever(codes=[999])}
+@pytest.mark.parametrize("opaque", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "allowed"),  # For an `idle` of 3, of 13, unrecorded, and coded as unknown
+    [
+        ("amount >= idle", [True, False, False, False]),
+        ("amount <= 0.5 * idle", [True, True, True, True]),
+        ("amount / idle <= 0.5", [True, True, False, False]),
+        ("amount == idle", [True, False, False, False]),
+        ("amount > 10 or idle < 5", [True, False, False, False]),
+        ("amount < 10 or idle < 5", [True, True, True, True]),
+        ("amount > 15 or idle < 5", [True, False, False, False]),
+        ("not (amount < 10 and idle > 5)", [True, False, False, False]),
+        ("amount <= 9 and idle <= 5", [True, True, True, True]),
+    ],
+)
+def test_a_rule_that_is_broken_or_reads_a_gap_or_a_code_is_made_no_worse(rule, allowed, opaque):
+    model, desired = (TREE.predict, (1, None)) if opaque else (TREE, True)
+    domain = replace(DOMAIN, mutable=["amount"], rules=[rule], levers={"idle": Lever(codes=[999])})
+    explainer = Explainer(model, LOANS, domain, desired=desired)
+    rows = pd.DataFrame([ROW | {"idle": idle} for idle in (3, 13, None, 999)])
+    plans = explainer.prescribe_many(rows)
+    assert [plan.status for plan in plans] == ["optimal" if each else "infeasible" for each in allowed]
+    unruled = Explainer(model, LOANS, replace(domain, rules=[]), desired=desired).prescribe_many(rows)
+    assert explainer.verify(unruled).holds.tolist() == allowed
+    assert all(repr(rule) in plan.message for plan in plans if not plan.success)
+
+
+def patients():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"weight": rng.integers(40, 120, 300), "height": rng.choice([1.6, 1.7, 1.8], 300)})
+    return X.assign(bmi=X.weight / X.height**2)
+
+
+@pytest.mark.parametrize("method", METHODS[:4])
+@pytest.mark.parametrize("per_call", [False, True])
+@pytest.mark.parametrize(
+    "graph",
+    [
+        {"formulas": {"bmi": "weight / height ** 2"}},
+        {"edges": [("weight", "bmi"), ("height", "bmi")], "indirect": ["bmi"]},  # an exact fit
+    ],
+)
+def test_a_bound_on_an_identity_limits_the_plan(graph, per_call, method):
+    X, levers = patients(), {"bmi": Lever(low=18.5)}
+    if "edges" in graph and method == "wachter":
+        pytest.skip("It has no graph")
+    domain = Domain(mutable=["weight"], **graph, levers={} if per_call else levers)
+    explainer = Explainer(DecisionTreeClassifier().fit(X, X.weight <= 55), X, domain, desired=True)
+    rows = X[X.weight > 55][:40]
+    plans = explainer.prescribe_many(rows, method, levers=levers if per_call else None)
+    after, success = plans.counterfactuals, plans.to_frame().success
+    assert np.allclose(after.bmi, after.weight / after.height**2) and (after.bmi[success] >= 18.5).all()
+    if method == "auto":
+        assert success.equals(rows.height < 1.75)
+        assert all("the lower bound on 'bmi' (18.5)" in plan.message for plan in plans if not plan.success)
+
+
+def test_a_gap_that_a_plan_would_move_unseen_keeps_its_bound():
+    X = patients()
+    domain = Domain(mutable=["weight"], formulas={"bmi": "weight / height ** 2"}, rules=["bmi >= 18.5"])
+    explainer = Explainer(DecisionTreeClassifier().fit(X, X.weight <= 55), X, domain, desired=True)
+    rows = [{"weight": 90, "height": height, "bmi": None} for height in (1.6, 1.8, None)]
+    assert [plan.actions for plan in explainer.prescribe_many(rows)] == [{"weight": 55}, {}, {}]
+
+
+def test_an_infeasible_names_the_tolerance_or_a_rule_that_an_overshoot_breaks():
+    band = DecisionTreeClassifier().fit(LOANS, LOANS.amount.between(7, 8))
+    assert (
+        "but for the tolerance"
+        in Explainer(band, LOANS, DOMAIN, desired=True, tolerance=1).prescribe(ROW).message
     )
-    rows = pd.DataFrame([ROW | {"idle": idle} for idle in (10, 13, None, 999)])
-    plans = Explainer(TREE, LOANS, domain, desired=True).prescribe_many(rows)
-    assert [plan.actions for plan in plans] == [{}, *[{"amount": 8}] * 3]
+    domain = replace(DOMAIN, rules=["amount >= 0.5 * before(amount)"])
+    plan = Explainer(TREE, LOANS, domain, desired=True, tolerance=1).prescribe(ROW)
+    assert (
+        plan.status == "infeasible" and "(amount)', which an overshoot within the tolerance" in plan.message
+    )
+
+
+def test_an_infeasible_names_assumed_values_and_only_a_score_that_is_nearer():
+    X = pd.DataFrame({"term": np.tile([12, 36, 60], 20), "idle": np.arange(60)})
+    explainer = Explainer(lambda rows: rows.term, X, Domain(mutable=["term"]), desired=(40, 50))
+    near, far = (explainer.prescribe({"term": term, "idle": 0}) for term in (36, 12))
+    assert (
+        "but for the values of 'term'" in near.message
+        and "only among 12, 36 and 60" in near.message.replace(", 60", " and 60")
+    )
+    assert "can bring the score" not in near.message and "can bring the score to 36," in far.message
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_plan_may_keep_a_lever_against_the_graph(opaque):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"hours": rng.integers(0, 1001, 600), "idle": rng.integers(0, 1001, 600)})
+    X["grade"] = X.hours + rng.normal(0, 300, 600) < 500
+    tree = DecisionTreeClassifier().fit(X, (X.hours >= 900) & X.grade)
+    model, desired = (tree.predict, (1, None)) if opaque else (tree, True)
+    domain = Domain([("hours", "grade")], immutable=[], levers={"hours": Lever(step=1)})
+    plan = Explainer(model, X, domain, desired=desired).prescribe({"hours": 5, "idle": 500, "grade": True})
+    assert plan.actions.keys() == {"hours", "grade"} and plan.actions["grade"] and not plan.downstream
 
 
 def test_seen_keeps_to_combinations_that_exist():

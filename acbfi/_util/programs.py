@@ -20,11 +20,11 @@ from .terms import Term
 _OPS = (
     *("constant", "input", "member", "and", "or", "not", "less", "less_equal", "equal"),
     *("add", "subtract", "multiply", "divide", "power", "min", "max", "logaddexp"),
-    *("negate", "abs", "log", "exp", "sqrt", "sigmoid", "round", "curve", "lookup"),
+    *("negate", "abs", "log", "exp", "sqrt", "sigmoid", "round", "curve", "lookup", "default"),
 )
 _CONSTANT, _INPUT, _MEMBER, _AND, _OR, _NOT, _LESS, _LESS_EQUAL, _EQUAL = range(9)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _MIN, _MAX, _LOGADDEXP = range(9, 17)
-_NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP = range(17, 26)
+_NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP, _DEFAULT = range(17, 27)
 _RARE = (_DIVIDE, _POWER, _LOOKUP)
 _INSTRUCTION = np.dtype(
     [(name, "i8") for name in ("op", "a", "b", "start", "count")]  # its arguments, and its table in `numbers`
@@ -271,6 +271,9 @@ def run(
         step.partial, empty = a.partial or b.partial, a.low > a.high or b.low > b.high
         if step.op <= _EQUAL:
             low, high = _logic(switch, step, code, numbers, empty)
+        elif step.op == _DEFAULT:
+            low, high = (min(a.low, b.low), max(a.high, b.high)) if a.partial else (a.low, a.high)
+            step.partial = a.partial and b.partial
         else:
             low, high = (np.inf, -np.inf) if empty else _arithmetic(switch, step, numbers, a, b)
         if not (low <= high and low < np.inf and high > -np.inf):

@@ -67,14 +67,12 @@ class GraphArrays(NamedTuple):
 
 def stopping_points(feature: Feature, mechanism: Mechanism) -> tuple[float, float]:
     "The least and the most that the graph can take a child to."
-    if not mechanism.exact or not isinstance(feature.column, Numbers):
+    if not mechanism.exact:
         return feature.bounds
-    given = feature.lever.low, feature.lever.high
-    low, high = (
-        own if end is not None else widest
-        for end, own, widest in zip(given, feature.bounds, feature.column.span, strict=True)
-    )
-    return low, high
+    if not isinstance(feature.column, Numbers):
+        return 0, len(feature.column.labels) - 1
+    # A whole number that outgrows its type is handed to the model in a wider one.
+    return (-(2.0**63), 2.0**63) if feature.column.whole else feature.column.span
 
 # %% ../../nbs/internals/05_scm/04_graph_arrays.ipynb #d9d4bcef
 def _edges(

@@ -140,6 +140,11 @@ class Propagator:
         return np.asarray(self.reaches[self.features.levers].any(axis=0))
 
     @cached_property
+    def keepable(self) -> Flags:
+        "The levers that the graph can move, for which staying where they are is an action."
+        return np.asarray(self.followers & np.isin(np.arange(len(self.order)), self.features.levers))
+
+    @cached_property
     def in_python(self) -> dict[int, Custom]:
         "The mechanisms that only take points, and not intervals."
         forms = self.arrays.children["form"]
@@ -176,6 +181,14 @@ class Propagator:
             costs[on_a_code if by_feature else on_a_code.any(axis=1)] = np.inf
             Y = np.where(np.isnan(Y), X[actions.who], Y)
         return Y, costs if by_feature else costs[:, 0]
+
+    def left_at(self, X: Floats, A: Floats, schema: Schema | None = None) -> Floats:
+        "Where the other actions would have left each feature that `A` sets. An action goes from there."
+        starts = X.copy()
+        for j in np.flatnonzero(self.followers & ~np.isnan(A).all(axis=0)):
+            others = np.where(np.arange(A.shape[1]) == j, np.nan, A)
+            starts[:, j] = self.apply(X, others, schema)[0][:, j]
+        return starts
 
     def _follow_in_python(self, j: int, schema: Schema | None, X: Floats, Y: Floats) -> Floats:
         mechanism, values = self.in_python[j], X[:, j].copy()

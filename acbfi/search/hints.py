@@ -147,12 +147,10 @@ def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
             )
             source = " That bound is the background's; Lever(low=, high=) overrides it." if assumed else ""
             return f"A plan exists if the limits on {name} are relaxed. At present {objection}{source}"
-    way = (
-        f"max_levers={len(acted)}"
-        if len(acted) > problem.max_levers
-        else "finer steps, which Lever(step=) sets"
-    )
-    return f"A plan exists with {way}."
+    if len(acted) > problem.max_levers:
+        return f"A plan exists with max_levers={len(acted)}."
+    stepped = any(features.each[j].lever.step for j in acted)  # an assumed step is named as an obstacle
+    return "A plan exists with finer steps, which Lever(step=) sets." if stepped else ""
 
 
 @kernel

@@ -16,8 +16,8 @@ from .._util.kernels import kernel
 from ..conditions import together
 from ..models.scoring import any_refused
 from ..problem import Problem
-from ..scm.propagation import Actions
-from ..table.limits import window
+from ..scm.propagation import Actions, charge
+from ..table.limits import is_stuck, window
 
 # %% ../../nbs/internals/08_search/04_listing.ipynb #a349a79c
 MOST_PLANS = 10_000
@@ -25,21 +25,22 @@ MOST_PLANS = 10_000
 
 @kernel
 def _list_plans(
-    limits: Any, grid: Floats, x: Floats, budget: float, penalty: float, spent: Floats, sizes: Ints,
-    levers: Ints, values: Floats,
+    limits: Any, grid: Floats, keepable: Flags, x: Floats, budget: float, penalty: float, spent: Floats,
+    sizes: Ints, levers: Ints, values: Floats,
 ) -> int:  # fmt: skip
     "Count the plans under `budget`, the empty one first, and write them if `values` has rows. 0 if `spent` overflows."
     count, spent[0], sizes[0] = 1, 0.0, 0
     for j in range(len(x)):
         first, below, above, last = window(limits, grid, j, x[j])
-        for parent in range(count if first < below or above < last else 0):
+        keeps = int(keepable[j] and not is_stuck(limits, grid, j, x[j]))
+        for parent in range(count if first < below or above < last or keeps else 0):
             size = sizes[parent]
             if size == values.shape[1]:
                 continue
-            for place, end, way in ((below - 1, first - 1, -1), (above, last, 1)):  # nearest first
+            for place, end, way in ((below - 1, first - 1, -1), (above - keeps, last, 1)):  # nearest first
                 while place != end:
-                    distance = 1.0 if limits[j].flat else abs(grid[place] - x[j])
-                    total = spent[parent] + penalty + limits[j].unit * distance
+                    value = x[j] if way > 0 and place < above else grid[place]
+                    total = spent[parent] + penalty + charge(limits[j], abs(value - x[j]))
                     if not total < budget:
                         break
                     if count == len(spent):
@@ -47,7 +48,7 @@ def _list_plans(
                     if len(values):
                         for k in range(size):
                             levers[count, k], values[count, k] = levers[parent, k], values[parent, k]
-                        levers[count, size], values[count, size] = j, grid[place]
+                        levers[count, size], values[count, size] = j, value
                     spent[count], sizes[count] = total, size + 1
                     count, place = count + 1, place + way
     return count
@@ -65,7 +66,16 @@ def _affordable(problem: Problem, X: Floats, budgets: Floats, most: int) -> Iter
     spent, sizes = np.empty(most + 1), np.empty(most + 1, np.int64)
     no_rows = np.empty((0, width), np.int64), np.empty((0, width))
     for i, x in enumerate(kernel_ready(features.without_codes(X))):
-        given = features.limits, features.grid, x, float(budgets[i]), penalty, spent, sizes
+        given = (
+            features.limits,
+            features.grid,
+            problem.propagator.keepable,
+            x,
+            float(budgets[i]),
+            penalty,
+            spent,
+            sizes,
+        )
         if count := _list_plans(*given, *no_rows):
             levers, values = np.zeros((count, width), np.int64), np.full((count, width), np.nan)
             _list_plans(*given, levers, values)

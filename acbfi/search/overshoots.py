@@ -32,9 +32,8 @@ def _far_ends(limits: Any, grid: Floats, listed: Flags, distances: Floats, X: Fl
 def overshoot_boxes(problem: Problem, X: Floats, A: Floats) -> Floats:
     "For each row of actions, the lows and the highs of its overshoots."
     ends, features = kernel_ready(A.copy()), problem.features
-    _far_ends(
-        features.limits, features.grid, listed_features(problem), overshoots(problem), kernel_ready(X), ends
-    )
+    starts = kernel_ready(problem.propagator.left_at(X, A, problem.schema))
+    _far_ends(features.limits, features.grid, listed_features(problem), overshoots(problem), starts, ends)
     return np.stack([np.minimum(A, ends), np.maximum(A, ends)], axis=1)
 
 # %% ../../nbs/internals/08_search/06_overshoots.ipynb #a692764e

@@ -25,7 +25,7 @@ from .exact.proof import NEAR_TIES, Proof, exact_search
 from .general.refining import General
 from .hints import hints, people_per_climb
 from .listing import MOST_PLANS, try_cheaper_plans
-from .obstacles import best_score_note, conditions_in_the_way, unmovable_notes
+from .obstacles import in_the_way, policy_note, progress_note, shortfall, unmovable_notes
 from .results import ResultArrays, Status, blank_results
 from .rounds import Proposal, Search
 
@@ -157,8 +157,9 @@ def _add_hints(problem: Problem, results: ResultArrays, people: Ints, reached: F
     for chunk in chunks(len(people), people_per_climb(problem)):
         batch = people[chunk]
         best, (score, met, _), advice = hints(problem, results.before[batch])
-        sign = problem.goal.sign(score)
-        reached[batch] = sign * np.fmax(sign * score, sign * reached[batch])
+        reached[batch] = np.where(
+            shortfall(problem, score) < shortfall(problem, reached[batch]), score, reached[batch]
+        )
         results.note[batch] = [new or old for new, old in zip(advice, results.note[batch], strict=True)]
         if (met := met & results.undecided[batch]).any():  # the climb found a plan that the search had missed
             found, _ = accept_first(problem, results.before[batch[met]], np.arange(met.sum()), best[met])
@@ -170,13 +171,13 @@ def _explain_failures(problem: Problem, results: ResultArrays, reached: Floats, 
     if with_hints:
         _add_hints(problem, results, failed, reached)
     failed = failed[~results.success[failed]]
-    resolve = partial(solve, explain=False) if with_hints else None
-    for i, obstacle in zip(
-        failed, conditions_in_the_way(problem, results.before[failed], resolve), strict=True
-    ):
+    X = results.before[failed]
+    obstacles = in_the_way(problem, X, partial(solve, explain=False)) if with_hints else [""] * len(X)
+    for i, obstacle in zip(failed, obstacles, strict=True):
         notes = (
+            policy_note(problem, results.before[i]),
             obstacle,
-            best_score_note(problem, reached[i]),
+            progress_note(problem, results.score_before[i], reached[i]),
             results.note[i],
             *unmovable_notes(problem, results.before[i]),
         )

@@ -57,6 +57,7 @@ class SearchArrays(NamedTuple):
     places: Ints  # Each feature's place in `movers`, or -1
     follows: Flags  # By mover: the graph can move it
     followers: Ints  # Those movers
+    keepable: Flags  # By mover: it is a lever too, so a plan may keep it where it is
     pushes: Any  # By mover, padded: its parents that can move, each with its slope, or 0 if that is no line
     parents: Ints  # By mover: how many
     linear: Flags  # By mover: the graph moves it by a slope on each parent that can move
@@ -197,6 +198,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         movers=movers,
         places=places,
         follows=propagator.followers[movers],
+        keepable=propagator.keepable[movers],
         pushes=pushes,
         parents=(pushes["parent"] >= 0).sum(axis=1),
         linear=linear,

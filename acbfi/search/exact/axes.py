@@ -19,6 +19,7 @@ from acbfi.search.exact.moves import (
     goes_up,
     mover_of,
     rounding_error,
+    value_in,
 )
 from .points import PersonArrays
 
@@ -103,7 +104,8 @@ def propagate_box(
     for axis in axes:
         j, low, high = axis.feature, np.nan, np.nan
         if axis.action >= 0:
-            low, high = arrays.grid[box[axis.action, 0]], arrays.grid[box[axis.action, 1]]
+            low = value_in(arrays.grid, box[axis.action, 0], known[j])
+            high = value_in(arrays.grid, box[axis.action, 1], known[j])
             if corner_only:
                 low = high = boxes.actions[axis.mover] = low if goes_up(boxes.chosen[axis.action]) else high
         own_cost, limit = (

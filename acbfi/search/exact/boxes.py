@@ -12,13 +12,14 @@ import numpy as np
 
 from ..._util.arrays import Ints
 from ..._util.kernels import FALSE, TRUE, count_upto, inner_kernel
+from ...scm.following import follow
 from .arrays import SearchArrays
 from .axes import BoxWorkspace, lay_axes, propagate_box, trim_box
 from .bounds import add_pulls, bound_sums, drop_unreached
 from .holding import FAILS, HOLDS, UNDECIDED, holds_throughout, overshot
 from .leaves import ReachableLeaves
 from .lists import drop_settled
-from .moves import goes_up, mover_of
+from .moves import goes_up, value_in
 from acbfi.search.exact.points import (
     SURE,
     Candidates,
@@ -158,26 +159,34 @@ def _is_known_tie(
 # %% ../../../nbs/internals/08_search/02_exact/12_boxes.ipynb #e85665d4
 @inner_kernel
 def _shared_overshoots_hold(
-    arrays: SearchArrays, person: PersonArrays, space: Any, chosen: Ints, box: Ints, corner_only: bool
+    arrays: SearchArrays,
+    person: PersonArrays,
+    space: Any,
+    chosen: Ints,
+    axes: Any,
+    box: Ints,
+    corner_only: bool,
 ) -> int:
     "The verdict on the overshoots that all plans of `box` share, or on those of its nearest corner."
     if space is None:  # there is no tolerance, and numba leaves out the rest
         return HOLDS
     space.box[:], space.tie_count[0] = np.nan, 0
-    for k, move in enumerate(chosen):
-        m, up = mover_of(move), goes_up(move)
-        near, far = arrays.grid[box[k, 0 if up else 1]], arrays.grid[box[k, 1 if up else 0]]
-        limit, distance = (
-            arrays.graph.limits[arrays.movers[m]],
-            space.overshoot[m] if up else -space.overshoot[m],
-        )
-        start, end = (
-            near if corner_only else far,
-            overshot(limit, arrays.grid, space.listed[m], near, distance),
-        )
-        space.box[m, 0], space.box[m, 1] = (start, end) if up else (end, start)
-        if space.box[m, 0] > space.box[m, 1]:
-            return HOLDS  # they share none
+    for axis in axes:
+        m, j, k, now = axis.mover, axis.feature, axis.action, person.known[axis.feature]
+        low, high, _ = follow(arrays.graph, j, person.known, person.lows, person.highs, now)
+        if k >= 0:
+            first, last = value_in(arrays.grid, box[k, 0], now), value_in(arrays.grid, box[k, 1], now)
+            if corner_only:
+                first = last = first if goes_up(chosen[k]) else last
+            limit, start, end = arrays.graph.limits[j], last, first
+            if first > high:
+                end = overshot(limit, arrays.grid, space.listed[m], first, space.overshoot[m])
+            elif last < low:
+                start = overshot(limit, arrays.grid, space.listed[m], last, -space.overshoot[m])
+            if start > end:
+                return HOLDS  # they share none
+            space.box[m, 0], space.box[m, 1], low, high = start, end, first, last
+        person.lows[j], person.highs[j] = low, high
     return holds_throughout(arrays, person, space)
 
 # %% ../../../nbs/internals/08_search/02_exact/12_boxes.ipynb #c50fe77b
@@ -219,13 +228,13 @@ def _try_corner(search: BoxSearch, space: Any, axes: Any, box: Ints, size: int) 
     if failed >= 0:
         return failed, False
     signature = SURE if state.trusts_ties else signature
-    verdict = _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, corner_only)
+    verdict = _shared_overshoots_hold(arrays, person, space, boxes.chosen, axes, box, corner_only)
     if verdict == HOLDS:
         record_candidate(person, search.candidates, boxes.actions, objective, signature)
         return -1, False
     if verdict == UNDECIDED:
         state.dropped_tie_cost = state.budget = objective
-    return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen[:size], box, whole_box) == FAILS
+    return -1, _shared_overshoots_hold(arrays, person, space, boxes.chosen, axes, box, whole_box) == FAILS
 
 # %% ../../../nbs/internals/08_search/02_exact/12_boxes.ipynb #26225319
 @inner_kernel

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints
-from ..._util.kernels import count_upto, inner_kernel, kernel
+from ..._util.kernels import TRUE, count_upto, inner_kernel, kernel
 from ...models.margins import TREE_STACK, leaf_range
 from ...problem import Problem
 from ...scm.following import follow
@@ -94,11 +94,16 @@ def _either_side(limit: Any, grid: Floats, listed: bool, cut: float) -> tuple[fl
 
 @kernel
 def overshot(limit: Any, grid: Floats, listed: bool, value: float, distance: float) -> float:
-    "The furthest that a lever set to `value` gets when it goes `distance` further, up or down, within its bounds."
+    "How far a lever set to `value` gets by going `distance` further: within its bounds, and short of any code."
+    low, high = limit.low, limit.high
+    for code in grid[limit.stuck_start : limit.stuck_stop]:
+        if value < code <= limit.high:
+            high = min(high, _either_side(limit, grid, TRUE, code)[0])
+        elif limit.low <= code < value:
+            low = max(low, _either_side(limit, grid, TRUE, code)[1])
     if distance > 0:
-        return max(value, _either_side(limit, grid, listed, min(value + distance, limit.high))[0])
-    below = np.nextafter(max(value + distance, limit.low), -np.inf)
-    return min(value, _either_side(limit, grid, listed, below)[1])
+        return max(value, _either_side(limit, grid, listed, min(value + distance, high))[0])
+    return min(value, _either_side(limit, grid, listed, np.nextafter(max(value + distance, low), -np.inf))[1])
 
 # %% ../../../nbs/internals/08_search/02_exact/09_holding.ipynb #19a36842
 @inner_kernel
@@ -161,7 +166,7 @@ def _worst_case(
         for g in range(condition.first_sum, condition.last_sum):
             spread, node = _least_sum(arrays, person, space, g)
             own_widest, own_split = (spread, node) if spread > own_widest else (own_widest, own_split)
-        if condition_range(arrays, person, c)[0] < person.levels[c, 1]:
+        if person.levels[c, 1] > -np.inf and condition_range(arrays, person, c)[0] < person.levels[c, 1]:
             for g in range(condition.first_sum, condition.last_sum):  # the worst case, as if it were a point
                 worst = person.lows[2 * len(person.row) + g] + arrays.sums[g].tolerance
                 set_sum(arrays, person, g, worst, worst)

@@ -17,7 +17,7 @@ from .frames import SetStack
 from .gains import first_promising_band, is_promising
 from .leaves import ReachableLeaves
 from .lists import LeafLists
-from .moves import goes_up, move_of, mover_of
+from .moves import KEPT, goes_up, move_of, mover_of
 from .points import PersonArrays
 
 # %% ../../../nbs/internals/08_search/02_exact/16_pieces.ipynb #1e80bcef
@@ -35,11 +35,10 @@ class Piece(NamedTuple):
 
 @inner_kernel
 def _piece_at(arrays: SearchArrays, person: PersonArrays, moves: Any, frame: Any, move: int) -> Piece:
-    low, high, now = (
-        arrays.grid[frame.first],
-        arrays.grid[frame.last],
-        person.known[arrays.movers[mover_of(move)]],
-    )
+    now = person.known[arrays.movers[mover_of(move)]]
+    if frame.first == KEPT:
+        return Piece(move, now, now, now, 0.0)
+    low, high = arrays.grid[frame.first], arrays.grid[frame.last]
     return Piece(
         move, low, high, now, max(moves[move].least_cost, moves[move].unit * max(low - now, now - high))
     )
@@ -89,7 +88,9 @@ def next_move(
     frame, options = stack.frames[depth], stack.options[depth, : stack.frames[depth].options]
     if frame.option >= 0:
         whole = moves[options[frame.option]]
-        if goes_up(options[frame.option]):
+        if frame.first == KEPT:
+            frame.first, frame.last = whole.first, whole.last
+        elif goes_up(options[frame.option]):
             frame.first, frame.last = frame.last + 1, whole.last
         else:
             frame.first, frame.last = whole.first, frame.first - 1
@@ -101,6 +102,9 @@ def next_move(
         whole = moves[options[frame.option]]
         promising = is_promising(arrays, person, stack, depth, options[frame.option :], left)
         frame.first, frame.last = whole.first, whole.last if promising else -1
+        if promising and whole.may_keep and depth + left > 1:  # alone, it would change nothing
+            frame.first = frame.last = KEPT
+            break
     return int(options[frame.option])
 
 
@@ -111,7 +115,7 @@ def cut_piece(
     "The nearest piece of what is left of `move`. The last move isn't cut, nor is any when no leaves are listed."
     grid, piece, unit = arrays.grid, _piece_at(arrays, person, moves, frame, move), moves[move].unit
     worth_cutting = budget - frame.spent - piece.cost > _WORTH_CUTTING * budget / _PIECES
-    if left > 1 and unit > 0 and frame.stop > frame.start and worth_cutting:
+    if left > 1 and unit > 0 and frame.first < frame.last and frame.stop > frame.start and worth_cutting:
         width = budget / _PIECES / unit
         if goes_up(move):
             frame.last = count_upto(grid, frame.first + 1, frame.last + 1, piece.low + width) - 1
@@ -151,7 +155,7 @@ def filter_leaves(
     m, unit, least_cost = (
         mover_of(piece.move),
         reach.moves[piece.move].unit,
-        reach.moves[piece.move].least_cost,
+        min(reach.moves[piece.move].least_cost, piece.cost),
     )
     lows, highs, now = reach.boxes[:, move_of(m, False)], reach.boxes[:, move_of(m, True)], piece.now
     for i in places[:count]:

@@ -41,7 +41,7 @@ class PersonArrays(NamedTuple):
     row: Floats
     known: Floats  # The row with special codes as gaps
     levels: Floats  # By condition: `reject_below` and `accept_from`
-    active: Flags  # By condition: it isn't waived or waiting
+    active: Flags  # By condition: it applies, and isn't waiting
     lows: Floats
     highs: Floats
     walking: Ints  # Room for `leaf_values`
@@ -63,7 +63,8 @@ def start_person(
 ) -> None:
     for j, value in enumerate(row):
         person.row[j], person.known[j] = value, known[j]
-        person.lows[j] = person.highs[j] = person.lows[len(row) + j] = person.highs[len(row) + j] = value
+        person.lows[j] = person.highs[j] = value
+        person.lows[len(row) + j] = person.highs[len(row) + j] = known[j]
     for c, condition in enumerate(arrays.conditions):
         person.levels[c, 0], person.levels[c, 1] = levels[c, 0], levels[c, 1]
         person.active[c] = levels[c, 1] > -np.inf and not condition.can_wait
@@ -141,6 +142,8 @@ def rate_point(arrays: SearchArrays, person: PersonArrays) -> tuple[int, float]:
     "A condition that the point surely fails, or -1; and its signature."
     mixed = np.uint64(0)
     for c in range(len(arrays.conditions)):
+        if person.levels[c, 1] == -np.inf:
+            continue
         condition, signature = arrays.conditions[c], np.uint64(0)
         for g in range(condition.first_sum, condition.last_sum):
             signature ^= _sum_at_point(arrays, person, g)

@@ -21,7 +21,7 @@ from .frames import SetStack, sort_options
 from .gains import is_promising, tree_gains
 from .leaves import collect_leaves
 from .lists import drop_settled, first_list
-from .moves import list_moves, mover_of
+from .moves import KEPT, list_moves, mover_of
 from .pieces import Piece, cut_piece, filter_leaves, next_move, rank_leaves
 from .points import PersonArrays, may_go_on
 from .prices import slope_gains
@@ -103,7 +103,7 @@ def _first_frame(search: BoxSearch, stack: SetStack, size: int, overshoots: bool
         for j, value in enumerate(person.row):
             stack.settled[0, g] += 0.0 if np.isnan(value) else arrays.slopes[g, j] * value
     for number, move in enumerate(reach.moves):
-        if move.least_cost < np.inf and (
+        if (move.least_cost < np.inf or move.may_keep) and (
             move.needed or overshoots or _matters_beyond_leaves(arrays, person, mover_of(number))
         ):
             stack.options[0, frame.options], frame.options = number, frame.options + 1
@@ -124,7 +124,7 @@ def _push_frame(stack: SetStack, depth: int, piece: Piece, stop: int, left: int)
 
 @inner_kernel
 def _first_box(arrays: SearchArrays, boxes: BoxWorkspace, stack: SetStack, size: int) -> bool:
-    "Fill in the box of a complete set. Whether the set is allowed."
+    "Fill in the box of a complete set. Whether the set is allowed, and all that it keeps would have moved."
     chosen, span, complete = boxes.chosen[:size], boxes.spans[0], stack.frames[size]
     if len(arrays.banned):
         stack.acted[:] = False
@@ -135,6 +135,11 @@ def _first_box(arrays: SearchArrays, boxes: BoxWorkspace, stack: SetStack, size:
     span.start, span.write_at, span.stop = complete.start, complete.start, complete.stop
     for k, frame in enumerate(stack.frames[:size]):
         boxes.ranges[0, k, 0], boxes.ranges[0, k, 1] = frame.first, frame.last
+        idle = frame.first == KEPT
+        for move in chosen[: size if idle else 0]:
+            idle &= not arrays.reaches[mover_of(move), mover_of(chosen[k])]
+        if idle:
+            return False
     for g, settled in enumerate(stack.settled[size]):
         boxes.settled[0, g] = settled
     return True

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import Floats, Ints, kernel_ready
+from ..._util.arrays import Flags, Floats, Ints, kernel_ready
 from ..._util.kernels import count_upto, fused_kernel, inner_kernel, kernel
 from ...table.features import Features
-from ...table.limits import window
+from ...table.limits import is_stuck, window
 
 # %% ../../../nbs/internals/08_search/10_general/01_steps.ipynb #9b978e4e
 _LADDER = np.dtype(
@@ -21,7 +21,8 @@ _LADDER = np.dtype(
         ("low", "i8"),  # The most steps down, as a negative number
         ("high", "i8"),  # And up
         ("below", "i8"),  # Where the values below the person's own end in the grid
-        ("above", "i8"),  # Where those above it start
+        ("above", "i8"),  # Where those above it start, less `keeps`
+        ("keeps", "i8"),  # Whether the first step up keeps it where it is
         ("flat", "i8"),  # Whether every move costs the same
         ("now", "f8"),
         ("unit", "f8"),  # What a unit of change costs by itself
@@ -32,18 +33,20 @@ _LADDER = np.dtype(
 
 
 @kernel
-def _find_windows(limits: Any, grid: Floats, X: Floats, ladders: Any) -> None:
+def _find_windows(limits: Any, grid: Floats, keepable: Flags, X: Floats, ladders: Any) -> None:
     for i in range(len(X)):
         for j in range(len(limits)):
             first, below, above, last = window(limits, grid, j, X[i, j])
             ladder = ladders[i, j]
+            ladder.keeps = keepable[j] and not is_stuck(limits, grid, j, X[i, j])
+            above -= ladder.keeps
             ladder.low, ladder.high, ladder.below, ladder.above = first - below, last - above, below, above
 
 
-def ladders_of(features: Features, X: Floats) -> Any:
+def ladders_of(features: Features, keepable: Flags, X: Floats) -> Any:
     "A ladder for each person and feature. Its rates start as the cost of the action alone."
     ladders, limits = np.empty(X.shape, _LADDER), features.limits
-    _find_windows(limits, features.grid, kernel_ready(features.without_codes(X)), ladders)
+    _find_windows(limits, features.grid, keepable, kernel_ready(features.without_codes(X)), ladders)
     ladders["now"], ladders["flat"] = X, limits["flat"]
     ladders["unit"] = ladders["rate_down"] = ladders["rate_up"] = limits["unit"]
     return ladders
@@ -52,7 +55,9 @@ def ladders_of(features: Features, X: Floats) -> Any:
 def values_at(ladders: Any, grid: Floats, steps: Ints) -> Floats:
     "The value that each of `steps` leads to on its ladder."
     places = np.where(steps < 0, ladders["below"], ladders["above"] - 1) + steps
-    return np.asarray(np.where(steps == 0, ladders["now"], grid.take(places, mode="clip")))
+    return np.asarray(
+        np.where((steps == 0) | (steps == ladders["keeps"]), ladders["now"], grid.take(places, mode="clip"))
+    )
 
 
 def steps_to(features: Features, ladders: Any, levers: Ints, values: Floats) -> Ints:
@@ -61,13 +66,16 @@ def steps_to(features: Features, ladders: Any, levers: Ints, values: Floats) -> 
     for j in np.unique(levers):
         grid, own = features.each[j].grid, levers == j
         places[own] = features.limits[j]["start"] + np.searchsorted((grid[1:] + grid[:-1]) / 2, values[own])
-    steps = np.minimum(places - ladders["below"], 0) + np.maximum(places - ladders["above"] + 1, 0)
+    up = np.where(places >= ladders["below"], np.maximum(places - ladders["above"] + 1, 0), 0)
+    steps = np.minimum(places - ladders["below"], 0) + up
     return np.asarray(np.clip(steps, ladders["low"], ladders["high"]))
 
 # %% ../../../nbs/internals/08_search/10_general/01_steps.ipynb #1181a21d
 @inner_kernel
 def value_at(ladder: Any, grid: Floats, step: int) -> float:
     "The value at a `step` other than 0."
+    if step == ladder.keeps:
+        return float(ladder.now)
     return float(grid[ladder.below + step if step < 0 else ladder.above + step - 1])
 
 

@@ -41,8 +41,8 @@ def _alone(trials: Trials, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats
     distance = np.where(ladders["flat"], 1, np.abs(values - ladders["now"]))
     cost = np.where(allowed, cost, problem.features.limits["unit"][levers] * distance)
     for rate, side in (("rate_down", steps < 0), ("rate_up", steps > 0)):  # the last, and nearest, stays
-        side &= ladders["flat"] == 0
-        trials.ladders[rate][who[side], levers[side]] = (cost / distance)[side]
+        side &= (ladders["flat"] == 0) & (distance > 0)
+        trials.ladders[rate][who[side], levers[side]] = cost[side] / distance[side]
     return cost, level - trials.states["start"][who], verdict.met
 
 

@@ -261,7 +261,8 @@ class Trials:
     "What the search has learnt about each of the people `X`. Drafts come with `who`, in order of person."
 
     def __init__(self, problem: Problem, X: Floats, evaluations: int) -> None:
-        self.problem, self.X, self.ladders = problem, X, ladders_of(problem.features, X)
+        self.problem, self.X = problem, X
+        self.ladders = ladders_of(problem.features, problem.propagator.keepable, X)
         self.states = np.zeros(len(X), _STATE)
         self.drafted, self.scored = np.zeros((2, len(X), _SEEN), np.int32)
         self.needs_correcting = problem.propagator.followers.any() or bool(problem.of_kind("rule"))
@@ -296,6 +297,9 @@ class Trials:
         problem, penalty, met = self.problem, float(self.problem.lever_penalty), verdict.met
         if problem.tolerance:
             met = with_overshoots(problem, self.X[who], self.actions(who, plans).matrix(self.X.shape[1]), met)
+        if problem.propagator.keepable.any():  # a hair more, so that a plan keeps no lever for nothing
+            keeps = self.ladders_at(who[:, None], plans["lever"])["keeps"] & (plans["step"] == 1)
+            cost = cost + 2 * problem.slack * keeps.sum(axis=1)
         _keep_best(
             self.states, self.best, problem.slack, penalty, who, plans, cost, level, met, verdict.score
         )
