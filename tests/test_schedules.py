@@ -309,7 +309,7 @@ def test_a_listed_lever_that_drifts_is_set_only_to_its_values():
     assert schedule.steps.a.tolist() == [0, 0.25, 4, 4, 8, 8, 12]
 
 
-def test_a_lever_that_the_graph_overtakes_just_follows():
+def test_an_action_adds_evenly_to_what_the_graph_does():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"a": rng.integers(0, 40, 200).astype(float)})
     X["b"] = 10 * X.a**0.5
@@ -318,7 +318,7 @@ def test_a_lever_that_the_graph_overtakes_just_follows():
     explainer = Explainer(lambda rows: np.minimum(rows.a - 16, rows.b - 44), X, domain, desired=(0, None))
     schedule = explainer.schedule({"a": 0.0, "b": 0.0})
     assert (schedule.status, schedule.periods) == ("optimal", 4)
-    assert np.allclose(schedule.steps.b, [0, 20, 800**0.5, 1200**0.5, 44])
+    assert np.allclose(schedule.steps.b, 10 * schedule.steps.a**0.5 + np.arange(5))
 
 
 def test_nothing_is_claimed_once_drift_leaves_a_formula_with_no_value():

@@ -16,6 +16,7 @@ import pandas as pd
 
 from .._util.text import counted, html, joined
 from .audit import audit
+from .origins import with_origins
 from .plan import Plan
 from .records import read_records, write_records
 from .wording import PlanWording
@@ -28,7 +29,7 @@ class Plans(Sequence[Plan]):
     "One `Plan` per person. Index it by position, or with a slice or a mask for another `Plans`."
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
-        self._labelled, self._problem = labelled, problem
+        self._labelled, self._problem = with_origins(labelled, problem), problem
 
     def __len__(self) -> int:
         return len(self._labelled.index)

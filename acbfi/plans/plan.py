@@ -17,6 +17,7 @@ from .._util.arrays import Floats
 from .._util.names import Name
 from .._util.text import html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
+from .origins import origins, with_origins
 from .ranges import Ranges, ranges_of, score_alone
 from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
@@ -30,7 +31,11 @@ class _Result:
     "The fields of a plan."
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
-        self._labelled, self._results, self._problem = labelled, labelled.results, problem
+        self._labelled, self._results, self._problem = (
+            with_origins(labelled, problem),
+            labelled.results,
+            problem,
+        )
 
     @property
     def status(self) -> str:
@@ -198,8 +203,8 @@ class Plan(_Examined):
 # %% ../../nbs/06_plans.ipynb #bb30be0e
 def rooms_of(plan: Plan) -> dict[Name, Room]:
     "The plan's ranges, and whether each runs on to its lever's bound."
-    problem, x, actions = plan._with_model("ranges")
-    rooms = {}
+    problem, _, actions = plan._with_model("ranges")
+    rooms, x = {}, origins(plan._labelled)[0][0]
     for (j, codes), (name, span) in zip(plan._ranges.spans.items(), plan.ranges.items(), strict=True):
         grid = problem.features.each[j].grid
         beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Floats
+from ..domain.lever import Lever
 from ..problem import Problem
 from ..search.checkers import Box, BoxChecker, Prover, Sampler, can_prove, corners_of
 from ..search.overshoots import overshoot_boxes
+from ..search.timeline import left_at
+from ..table.columns import Numbers
 
 # %% ../../nbs/internals/09_plans/01_ranges.ipynb #d15a7e2a
 _ROUNDS = (0.25, 1.0, np.inf)  # How far a side may have grown, in scales
+_STEPS_BETWEEN = 500  # Over the whole of a lever that has only listed values
 
 
 class Ranges(NamedTuple):
@@ -26,22 +30,52 @@ class Ranges(NamedTuple):
 
 
 def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floats, Floats]:
-    "The allowed values below the action on `j` and above it, nearest first, on the action's side of the person."
-    down, up = problem.features.moves(j, x[j])
-    side = up if actions[j] > x[j] else down[::-1]
-    return side[side < actions[j]][::-1], side[side > actions[j]]
-
-
-def _grow(checker: BoxChecker, problem: Problem, x: Floats, actions: Floats, ranked: list[int]) -> Box:
-    box, tolerated, open_sides = (
-        np.array([actions, actions]),
-        overshoot_boxes(problem, x[None], actions[None])[0],
-        {},
+    "The allowed values below the action on `j` and above it, nearest first, as far as any that isn't allowed."
+    feature, start = problem.features.each[j], left_at(problem, x[None], actions[None])[0, j]
+    values = np.concatenate([*problem.features.moves(j, x[j]), np.intersect1d(feature.grid, x[j])])
+    barred = np.array([*feature.codes, start, *([x[j]] if feature.lever.min_change else [])])
+    if feature.lever.min_change and actions[j] == x[j]:
+        values = values[:0]
+    low, high = (
+        barred[barred < actions[j]].max(initial=-np.inf),
+        barred[barred > actions[j]].min(initial=np.inf),
     )
+    values = np.sort(values[(values > low) & (values < high)])
+    return values[values < actions[j]][::-1], values[values > actions[j]]
+
+
+def _filled_in(problem: Problem, actions: Floats) -> Problem:
+    "`problem`, with fine steps for the actions on amounts that have only listed values."
+    levers = {}
+    for j in np.flatnonzero(~np.isnan(actions)):
+        feature, column = problem.features.each[j], problem.schema.columns[j]
+        if (
+            feature.step
+            or not feature.ranked
+            or not isinstance(column, Numbers)
+            or feature.profile.encoded is not None
+        ):
+            continue
+        (low, high), gaps = feature.bounds, np.diff(feature.grid)
+        if (gaps > (1 if column.whole else 0)).any():
+            step = (high - low) / _STEPS_BETWEEN
+            step = max(1, round(step)) if column.whole else step
+            levers[feature.name] = Lever(low=column.value(low), high=column.value(high), step=step)
+    return problem.limited((), levers) if levers else problem
+
+
+def _grow(
+    checker: BoxChecker, problem: Problem, filled: Problem, x: Floats, actions: Floats, ranked: list[int]
+) -> Box:
+    box, tolerated = np.array([actions, actions]), overshoot_boxes(problem, x[None], actions[None])[0]
+    open_sides, ends = {}, {}
     for j in ranked:
         for end, values in enumerate(_outward(problem, x, actions, j)):
             # The tolerance is known to hold, but its end needn't be a round value, so only its steps are shown.
             count = int(np.count_nonzero((values >= tolerated[0, j]) & (values <= tolerated[1, j])))
+            if filled.features.each[j].step != problem.features.each[j].step:
+                count, ends[j, end] = 0, np.append(actions[j], values)
+                values = np.union1d(values, _outward(filled, x, actions, j)[end])[:: 1 if end else -1]
             box[end, j], open_sides[j, end] = values[count - 1] if count else actions[j], values[count:]
     for distance in _ROUNDS if len(ranked) > 1 else _ROUNDS[-1:]:
         for (j, end), values in open_sides.items():
@@ -49,6 +83,8 @@ def _grow(checker: BoxChecker, problem: Problem, x: Floats, actions: Floats, ran
             count = checker.count_holding(box, j, end, within) if len(within) else 0
             box[end, j] = within[count - 1] if count else box[end, j]
             open_sides[j, end] = values[count:] if count == len(within) else values[:0]
+    for (j, end), listed in ends.items():
+        box[end, j] = listed[(listed >= box[0, j]) & (listed <= box[1, j])][-1]
     return box
 
 
@@ -67,27 +103,30 @@ def _labels(
     return labels
 
 
-def _ranges(checker: BoxChecker, problem: Problem, x: Floats, actions: Floats) -> dict[int, Any]:
+def _ranges(
+    checker: BoxChecker, problem: Problem, filled: Problem, x: Floats, actions: Floats
+) -> dict[int, Any]:
     acted = np.flatnonzero(~np.isnan(actions)).tolist()
     ranked = [j for j in acted if problem.features.each[j].ranked]
-    box = _grow(checker, problem, x, actions, ranked)
+    box = _grow(checker, problem, filled, x, actions, ranked)
     labels = _labels(checker, problem, x, box, [j for j in acted if j not in ranked])
     return {j: labels.get(j, tuple(box[:, j])) for j in acted}
 
 
 def ranges_of(problem: Problem, x: Floats, actions: Floats) -> Ranges:
     "The ranges of `actions`, which hold for the person `x`."
-    if can_prove(problem, x, actions):
-        prover = Prover(problem, x)
+    filled = _filled_in(problem, actions)
+    if can_prove(filled, x, actions):
+        prover = Prover(filled, x)
         while prover.may_try_again:
-            spans = _ranges(prover, problem, x, actions)
+            spans = _ranges(prover, problem, filled, x, actions)
             box = np.array([actions, actions])
             for j, span in spans.items():
                 box[:, j] = span if isinstance(span, tuple) else actions[j]
             if prover.confirm(corners_of(box)):
                 return Ranges(spans, True)
-    sampler = Sampler(problem, x)
-    return Ranges(_ranges(sampler, problem, x, actions), sampler.left_nothing_out)
+    sampler = Sampler(filled, x)
+    return Ranges(_ranges(sampler, problem, filled, x, actions), sampler.left_nothing_out)
 
 
 def score_alone(problem: Problem, x: Floats, actions: Floats) -> float:

@@ -18,6 +18,7 @@ from .._util.checks import is_whole
 from .._util.names import Name
 from .._util.text import counted, html, joined, sentence
 from .collection import Plans
+from .origins import with_origins
 from .plan import Plan
 from .schedule_wording import ScheduleWording
 from ..problem import Problem
@@ -58,7 +59,8 @@ class Schedule:
     @cached_property
     def plan(self) -> Plan:
         "The plan for that period, or the lack of one for the last. It starts from the row as it will have drifted."
-        return Plan(self._labelled(self._results.take([-1]), self._index), self._timeline.problem)
+        labelled, problem = self._labelled(self._results.take([-1]), self._index), self._timeline.problem
+        return Plan(with_origins(labelled, problem, today=self._timeline.rows[0]), problem)
 
     @cached_property
     def _rows(self) -> Floats:

@@ -16,10 +16,12 @@ from .._util.arrays import Floats
 from .._util.text import brief, counted, joined, sentence
 from ..domain.labels import Words
 from .collection import labelled_results
+from .origins import origins
 from .plan import Plan, rooms_of
 from .wording import Change, PlanWording, Room, action_phrase, effect_phrase, room_phrase
+from ..search.pacing import effort
 from ..search.results import ResultArrays, Status
-from ..search.scheduling import NO_PATH, NO_VALUE
+from ..search.scheduling import NO_PATH, NO_STEPS, NO_VALUE
 from ..search.solving import solve
 from ..search.timeline import Timeline
 from ..table.columns import Numbers
@@ -125,9 +127,11 @@ def _pace(wording: ScheduleWording, change: Change) -> str:
     problem, words, name, unit = wording.timeline.problem, wording.words, change.feature, wording.period_name
     j, last = problem.schema.position(name), wording.last
     column, targets = problem.schema.columns[j], wording.path[:, j]
-    progress = np.nan_to_num(np.abs(targets - wording.timeline.rows[: last + 1, j]))
+    progress = effort(wording.timeline, wording.path, j)
     stages = np.flatnonzero(np.diff(progress, prepend=0) > _EVEN * progress[-1] / (last + 1)).tolist()
     when = {period: f"in {unit} {period}" if period else "now" for period in stages}
+    if not stages:
+        return ""
     if len(stages) == 1:
         return f" {when[stages[0]]}" if last else ""
     if isinstance(column, Numbers) and not words.label(name).categories:
@@ -147,13 +151,20 @@ def _pace(wording: ScheduleWording, change: Change) -> str:
 
 def _paced_action(wording: ScheduleWording, change: Change, room: Room | None) -> str:
     words, name = wording.words, change.feature
-    today = wording.timeline.problem.schema.values(wording.results.before[0])[name]
-    if today == change.before:
-        return action_phrase(words, change, room) + _pace(wording, change)
+    j = wording.timeline.problem.schema.position(name)
+    value = wording.timeline.problem.schema.columns[j].value
+    today, left = value(wording.results.before[0, j]), value(origins(labelled_results(wording.plan))[0][0, j])
+    follows = left != change.before
+    if today == change.before and not (follows and wording.last and j in wording.timeline.slow):
+        phrase, pace = action_phrase(words, change, room), _pace(wording, change)
+        return phrase + (pace if change.left_at is None or not pace.startswith(" ") else f",{pace}")
     target = room if room and change.after in room.span else Room((change.after, change.after))
-    now, drifted = words.change(name, today, change.before)
-    aside = f"it is {now} now, and would be {drifted} by then with no action"
-    return f"{room_phrase(words, change, target)}{_pace(wording, change)} ({aside})"
+    now, then = words.change(name, today, left)
+    aside = f"it is {now} now, and would be {then} by then with {'only the other changes' if follows else 'no action'}"
+    pace = _pace(wording, change)
+    if change.verb == "hold" and pace.startswith(", by"):
+        pace = pace.replace(", by", ", making up", 1)
+    return f"{room_phrase(words, change, target)}{pace} ({aside})"
 
 # %% ../../nbs/internals/09_plans/09_schedule_wording.ipynb #9f12c6e5
 def _score_moves(wording: ScheduleWording) -> str:
@@ -184,7 +195,10 @@ def _why_not(wording: ScheduleWording) -> list[str]:
         aim += f", and for {counted(challengers, 'challenger')} to agree"
     sentences = [sentence(now), sentence(aim)]
     refusals = results.note[results.status == Status.invalid_row][:1]
-    if notes := [*(note for note in (NO_PATH, NO_VALUE) if note in results.note.tolist()), *refusals]:
+    if notes := [
+        *(note for note in (NO_PATH, NO_STEPS, NO_VALUE) if note in results.note.tolist()),
+        *refusals,
+    ]:
         return sentences + notes
     unpaced = solve(problem, results.before[-1:])
     if unpaced.success[0]:

@@ -8,15 +8,19 @@ __all__ = ['recheck']
 # %% ../../nbs/internals/09_plans/07_stored.ipynb #d3d77778
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, chunks, rows_in_budget
+from .._util.text import joined
 from ..models.identity import Identity
+from .origins import origins
 from ..problem import Problem
-from ..search.acceptance import assess
-from ..search.results import LabelledResults, Settings, Status
+from ..search.acceptance import Assessment, assess
+from ..search.results import LabelledResults, ResultArrays, Settings, Status
+from ..search.timeline import looking_back
 from ..table.columns import Numbers
 from ..table.schema import read_rows
 
@@ -38,8 +42,10 @@ def _objection(problem: Problem, j: int, now: float, value: float) -> str | None
     return problem.features.objection(j, now, value)
 
 
-def _read(problem: Problem, labelled: LabelledResults) -> tuple[Problem, Floats, Floats, dict[int, str]]:
-    "Today's problem, rows and actions for stored plans, and why for those that can't be taken."
+def _read(
+    problem: Problem, labelled: LabelledResults
+) -> tuple[Problem, Floats, Floats, Floats, dict[int, str]]:
+    "Today's problem, the stored rows before and after, the actions, and why for those that can't be taken."
     results, then = labelled.results, labelled.schema
     before = read_rows(problem.schema, then.frame(results.before))
     after = read_rows(before.schema, then.frame(results.after))
@@ -56,15 +62,40 @@ def _read(problem: Problem, labelled: LabelledResults) -> tuple[Problem, Floats,
                 faults.setdefault(i, objection)
     for i in np.flatnonzero(results.status == Status.invalid_row).tolist():
         faults[i] = f"There was no plan. {results.note[i]}"
-    return problem, before.X, A, faults
+    return problem, before.X, after.X, A, faults
 
 
-def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Floats, list[str]]:
-    "Today's score and cost of each plan, and why it doesn't hold."
-    problem, X, A, faults = _read(problem, labelled)
+def _mismatches(assessed: Assessment, stored: ResultArrays, after: Floats) -> list[str]:
+    "For each plan, what its record has that its actions don't give."
+    problem, acted = assessed.problem, ~np.isnan(assessed.actions).all(axis=1)
+    score_before = problem.alone().judge(assessed.before).score if acted.any() else assessed.score
+    cost = np.where(np.isnan(stored.cost) & ~acted, np.nan, assessed.cost)  # no plan has no cost
+    given = np.column_stack([score_before, assessed.score, cost, assessed.after])
+    recorded = np.column_stack([stored.score_before, stored.score_after, stored.cost, after])
+    agree = np.isclose(recorded, given, rtol=1e-9, atol=1e-12, equal_nan=True)
+    # A model's last digits depend on its batch, and some score in single precision.
+    agree[:, :2] = np.isclose(recorded[:, :2], given[:, :2], rtol=1e-5, atol=1e-7, equal_nan=True)
+    names = ["score before", "score after", "cost", *map(problem.features.quoted_name, range(after.shape[1]))]
+    texts, wrong = np.full(len(agree), "", dtype=object), np.flatnonzero(~agree.all(axis=1))
+    patterns, which = np.unique(~agree[wrong], axis=0, return_inverse=True)
+    sentences = [
+        f"Its actions don't give the stored {joined(list(compress(names, each)))}." for each in patterns
+    ]
+    texts[wrong] = np.array(sentences, dtype=object)[which.ravel()]
+    return list(texts)
+
+
+def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Floats, list[str], list[str]]:
+    "Today's score and cost of each plan, why it doesn't hold, and what in its record doesn't match."
+    problem, X, Y, A, faults = _read(problem, labelled)
+    if len(X) == 1 and not np.array_equal(
+        today := origins(labelled)[1], labelled.results.before, equal_nan=True
+    ):
+        problem = looking_back(problem, read_rows(problem.schema, labelled.schema.frame(today)).X[0])
     (score, cost), reasons = np.full((2, len(X)), np.nan), [faults.get(i, "") for i in range(len(X))]
-    who = np.delete(np.arange(len(X)), list(faults))
+    who, mismatches = np.delete(np.arange(len(X)), list(faults)), np.full(len(X), "", dtype=object)
     assessed, counts = assess(problem, X[who], A[who]), (~np.isnan(A[who])).sum(axis=1)
+    mismatches[who] = _mismatches(assessed, labelled.results.take(who), Y[who])
     allowed = np.isfinite(assessed.cost)
     score[who[allowed]], cost[who[allowed]] = assessed.score[allowed], assessed.cost[allowed]
     empty = ~labelled.results.success & ~labelled.results.acted.any(axis=1)
@@ -74,7 +105,7 @@ def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Float
         reasons[who[k]] = (
             f"There was no plan. {assessed.why_not(k)}" if empty[who[k]] else assessed.why_not(k)
         )
-    return score, cost, reasons
+    return score, cost, reasons, list(mismatches)
 
 # %% ../../nbs/internals/09_plans/07_stored.ipynb #8cd7c1e6
 _CHANGES = "model_changed", "challengers_changed", "domain_changed", "policy_changed"
@@ -104,9 +135,14 @@ def _changes(then: Settings, now: Settings) -> dict[str, bool | None]:
 def recheck(problem: Problem, today: Settings, labelled: LabelledResults) -> pd.DataFrame:
     "One row per stored plan, under the people's index."
     problem, results = _with_own_limits(problem, labelled), labelled.results
-    (score, cost), reason = np.empty((2, len(labelled.index))), np.empty(len(labelled.index), dtype=object)
-    for chunk in chunks(len(results.before), rows_in_budget(results.before.shape[1])):
-        score[chunk], cost[chunk], reason[chunk] = _recheck(problem, labelled.take(chunk))
+    (score, cost), (reason, mismatch) = (
+        np.empty((2, len(results.cost))),
+        np.empty((2, len(results.cost)), object),
+    )
+    # Each schedule's plan looks back to a row of its own.
+    drifted = (np.abs(origins(labelled)[1] - results.before) > 0).any()
+    for chunk in chunks(len(results.before), 1 if drifted else rows_in_budget(results.before.shape[1])):
+        score[chunk], cost[chunk], reason[chunk], mismatch[chunk] = _recheck(problem, labelled.take(chunk))
     columns = {
         "held": results.success,
         "holds": reason == "",
@@ -115,6 +151,7 @@ def recheck(problem: Problem, today: Settings, labelled: LabelledResults) -> pd.
         "score_now": score,
         "cost_then": results.cost,
         "cost_now": cost,
+        "mismatch": mismatch,
     }
     for name, changed in _changes(labelled.settings, today).items():
         columns[name] = pd.Series(changed, range(len(reason)), "boolean").array

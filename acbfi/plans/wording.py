@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from .._util.arrays import Flags
 from .._util.names import Name
 from .._util.text import brief, counted, joined, sentence
 from ..domain.labels import Words
+from .origins import origins
 from ..search.results import LabelledResults, Status
 from ..table.columns import Numbers
 
@@ -31,6 +33,7 @@ class Change(NamedTuple):
     before: Any
     after: Any
     verb: str  # "raise", "lower", "change" or "hold"
+    left_at: Any = None  # Where the other actions alone would take it, if this one goes against them
 
 
 class Room(NamedTuple):
@@ -40,15 +43,24 @@ class Room(NamedTuple):
     open_ended: bool = False  # It runs on to the lever's bound
 
 
+def _is_amount(words: Words, change: Change) -> bool:
+    return isinstance(change.left_at, Real) and change.after not in words.label(change.feature).categories
+
+
 def _within(words: Words, change: Change, room: Room) -> str:
     values = [words.value(change.feature, value, exact=True) for value in dict.fromkeys(room.span)]
     if isinstance(room.span, list) or len(values) == 1:
         return " or ".join(values)
     low, high = values
-    if change.verb == "change":
+    if (
+        change.verb == "change"
+        or change.verb == "hold"
+        and not (room.open_ended and _is_amount(words, change))
+    ):
         return f"anything from {low} to {high}"
     if room.open_ended:
-        return f"{low} or more" if change.verb == "raise" else f"{high} or less"
+        up = change.verb == "raise" or change.verb == "hold" and change.left_at < change.after
+        return f"{low} or more" if up else f"{high} or less"
     return f"between {low} and {high}"
 
 
@@ -66,6 +78,11 @@ def action_phrase(words: Words, change: Change, room: Room | None = None) -> str
     if room is not None and change.after not in room.span:  # the cost and the score are for this one value
         target = f"{target} ({_within(words, change, room)} also works)"
     move = f"at {target}" if change.verb == "hold" else f"from {old} to {target}"
+    if change.left_at is not None:
+        left = words.change(change.feature, change.after, change.left_at)[1]
+        aside = f"the other changes alone would take it to {left}"
+        move = f"{move} ({aside})" if change.verb == "hold" else f"to {target} (it is {old} now, and {aside})"
+        move = move.replace(" also works) (", " also works; ")
     return f"{change.verb} {words.name(change.feature)} {move}"
 
 
@@ -86,13 +103,17 @@ class PlanWording:
         return Words(self.labelled.settings.labels)
 
     def _changes(self, which: Flags) -> list[Change]:
-        results, changes = self.labelled.results, []
+        results, starts, changes = self.labelled.results, origins(self.labelled)[0][0], []
         for j in np.flatnonzero(which):
             column, old, new = self.labelled.schema.columns[j], results.before[0, j], results.after[0, j]
             before, after = column.value(old), column.value(new)
             is_amount = isinstance(column, Numbers) and after not in self.words.label(column.name).categories
-            verb = "hold" if new == old else "change" if not is_amount else "raise" if new > old else "lower"
-            changes.append(Change(column.name, before, after, verb))
+            against = new != starts[j] and (new == old or is_amount and (new > old) != (new > starts[j]))
+            rises = new > (starts[j] if against else old)
+            verb = "hold" if new == old else "change" if not is_amount else "raise" if rises else "lower"
+            changes.append(
+                Change(column.name, before, after, verb, column.value(starts[j]) if against else None)
+            )
         return changes
 
     @property

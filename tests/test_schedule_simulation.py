@@ -1,0 +1,235 @@
+"""Schedules against a plain simulation, in which each period brings drift, then the graph, and then the person's moves."""
+
+import itertools
+import math
+import os
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
+
+from acbfi import Domain, Explainer, Lever, datasets
+from acbfi.problem import Problem
+
+SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 16)))
+PERIODS, TOP = 8, 9
+RULES = {
+    "a == before(a) or month >= 3": lambda a, b, month, a0, b0: a == a0 or month >= 3,
+    "b == before(b) or month >= 4": lambda a, b, month, a0, b0: b == b0 or month >= 4,
+    "a == before(a) or abs(a - before(a)) >= 2": lambda a, b, month, a0, b0: a == a0 or abs(a - a0) >= 2,
+    "a <= before(a) + 3": lambda a, b, month, a0, b0: a <= a0 + 3,
+    "a + b != before(a) + before(b) + 2": lambda a, b, month, a0, b0: a + b != a0 + b0 + 2,
+    "b - before(b) <= month - 1 or month == 0": lambda a, b, month, a0, b0: b - b0 <= month - 1 or month == 0,
+}
+GRID = pd.DataFrame(
+    itertools.product(range(TOP + 1), range(TOP + 1), range(PERIODS + 1)), columns=["a", "b", "month"]
+)
+
+
+class Simulation:
+    """Two levers that hold whole numbers. Each keeps the part of a unit that its moves have built up."""
+
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        self.rates = [Fraction(str(rng.choice(["1/3", "1/2", "1", "3/2", "2", "3"]))) for _ in "ab"]
+        self.drift = int(rng.choice([0, 0, -1, 1])) if self.rates[0].denominator == 1 else 0
+        self.rules = [str(rule) for rule in rng.choice(list(RULES), rng.integers(3), replace=False)]
+        self.codes = [4] if seed % 4 == 3 and self.rates[1] >= 2 else []
+        signal = GRID @ [*rng.choice([-1, 1, 1], 2), rng.normal() / 4] + np.sin(GRID.a * GRID.b)
+        self.approved = (signal > signal.quantile(0.75)).to_numpy().reshape(TOP + 1, TOP + 1, -1)
+        levers = {
+            "a": Lever(low=0, high=TOP, per_period=float(self.rates[0])),
+            "b": Lever(per_period=float(self.rates[1]), codes=self.codes),
+        }
+        drift = {"month": 1} | ({"a": self.drift} if self.drift else {})
+        domain = Domain(mutable=["a", "b"], levers=levers, rules=self.rules, drift=drift)
+        model = DecisionTreeClassifier().fit(GRID, self.approved.ravel())
+        self.explainer = Explainer(model, GRID, domain, desired=True)
+
+    def moves(self, k, value, built, side):
+        "Each value that lever `k` can show after one more period, and what is then built up."
+        value = min(max(value + (0 if k else self.drift), 0), TOP)
+        for sixths in range(int(6 * self.rates[k]) + 1):
+            units, rest = divmod(built + sixths, 6)
+            if 0 <= (new := value + side * units) <= TOP and not (k and new in self.codes):
+                yield new, rest
+
+    def reachable(self, a0, b0, only=None):
+        "By period: every row that some way of moving can be at. `only` holds the way to some rows."
+        found = [set() for _ in range(PERIODS + 1)]
+        for sides in itertools.product((-1, 1), repeat=2):
+            states = {((a0, 0), (b0, 0))}
+            for month in range(PERIODS + 1 if only is None else len(only)):
+                if month:
+                    options = [
+                        {own: set(self.moves(k, *own, sides[k])) for own in {s[k] for s in states}}
+                        for k in (0, 1)
+                    ]
+                    states = {
+                        new for a, b in states for new in itertools.product(options[0][a], options[1][b])
+                    }
+                rows = {(a, b) for (a, _), (b, _) in states}
+                rows = {row for row in rows if all(RULES[rule](*row, month, a0, b0) for rule in self.rules)}
+                rows &= rows if only is None else {only[month]}
+                states = {(a, b) for a, b in states if (a[0], b[0]) in rows}
+                found[month] |= rows
+        return found
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_schedule_is_the_earliest_and_cheapest_that_the_simulation_allows(seed):
+    world = Simulation(seed)
+    scale = world.explainer.features.scale
+    declined = GRID[~world.approved.ravel() & (GRID.month == 0) & ~GRID.b.isin(world.codes)]
+    for a0, b0, _ in declined.sample(3, random_state=seed).to_numpy().tolist():
+        schedule = world.explainer.schedule({"a": a0, "b": b0, "month": 0}, PERIODS)
+        good = [
+            [row for row in rows if world.approved[(*row, t)]]
+            for t, rows in enumerate(world.reachable(a0, b0))
+        ]
+        earliest = next((t for t, rows in enumerate(good) if rows), None)
+        assert schedule.periods == earliest and schedule.message
+        assert world.drift or schedule.status in ("optimal", "infeasible")
+        if earliest is None:
+            continue
+        steps = list(zip(schedule.steps.a, schedule.steps.b, strict=True))
+        assert world.reachable(a0, b0, only=steps)[earliest] and steps[-1] in good[earliest]
+        waiting = min(max(a0 + world.drift * earliest, 0), TOP)
+        cheapest = min(
+            abs(a - waiting) / scale.a + abs(b - b0) / scale.b + (a != waiting) / 2 + (b != b0) / 2
+            for a, b in good[earliest]
+        )
+        assert schedule.plan.cost + len(schedule.plan.actions) / 2 == pytest.approx(cheapest)
+        checked = world.explainer.verify(schedule.plan)
+        assert checked.holds.all() and checked.mismatch.eq("").all()
+
+
+def tree_for(X, approved, domain, **options):
+    return Explainer(
+        DecisionTreeClassifier(random_state=0).fit(X, approved), X, domain, desired=True, **options
+    )
+
+
+def uniform(names, top=100, n=600):
+    return pd.DataFrame(np.random.default_rng(0).uniform(0, top, (n, len(names))), columns=list(names))
+
+
+@pytest.mark.parametrize("kind", ["whole", "listed", "ordered"])
+def test_a_lever_that_was_held_back_has_one_move_ready_and_no_more(kind):
+    X = pd.DataFrame(
+        itertools.product(range(60), range(10 if kind == "whole" else 5)), columns=["month", "grade"]
+    )
+    tree = DecisionTreeClassifier().fit(X, X.grade >= 4)
+    model, desired, first = tree, True, 0
+    if kind == "ordered":
+        X["grade"] = pd.Categorical.from_codes(X.grade, list("vwxyz"), ordered=True)
+        model, desired, first = (lambda rows: rows.grade.cat.codes), (4, None), "v"
+    rules, levers = ["grade == before(grade) or month >= 20"], {"grade": Lever("up", per_period=0.2)}
+    domain = Domain(mutable=["grade"], drift={"month": 1}, levers=levers, rules=rules)
+    schedule = Explainer(model, X, domain, desired=desired).schedule({"month": 0, "grade": first}, 48)
+    assert schedule.status == "optimal"
+    assert schedule.steps.drop_duplicates("grade").index.tolist() == [0, 20, 25, 30, 35]
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_drift_takes_back_what_was_gained_after_it_would_have_reached_its_bound(side):
+    X = side * uniform(["savings"], 1000)
+
+    def schedule(rate, start):
+        lever = Lever(step=10, per_period=rate, **{"low" if side > 0 else "high": 0})
+        domain = Domain(mutable=["savings"], drift={"savings": -100 * side}, levers={"savings": lever})
+        return tree_for(X, side * X.savings >= 595, domain).schedule({"savings": side * start})
+
+    assert schedule(50, 300.0).status == "infeasible"
+    assert (side * schedule(150, 300.0).steps.savings).tolist() == [300, 350, 400, 450, 500, 550, 600]
+    assert "by 150 each period" in schedule(150, 300.0).message
+    assert (side * schedule(200, 0.0).steps.savings).tolist() == [0, 200, 300, 400, 500, 600]
+
+
+def test_drift_through_the_graph_goes_on_too():
+    X = uniform(["age", "noise"]).assign(fitness=lambda X: 100 - X.age + X.noise / 10)
+    levers = {"fitness": Lever(step=1, low=0, per_period=2)}
+    domain = Domain([("age", "fitness")], mutable=["fitness"], levers=levers, drift={"age": 3})
+    assert (
+        tree_for(X, X.fitness >= 30, domain).schedule({"age": 20, "noise": 0, "fitness": 10}).status
+        == "infeasible"
+    )
+
+
+def test_drift_takes_back_what_an_action_gains_through_the_graph():
+    X = uniform(["pay", "noise"]).assign(savings=lambda X: X.pay + X.noise / 10)
+    levers = {"pay": Lever(step=1, per_period=5), "savings": Lever(low=0)}
+    domain = Domain(
+        [("pay", "savings")], mutable=["pay"], indirect=["savings"], levers=levers, drift={"savings": -10}
+    )
+    assert not tree_for(X, X.savings >= 60, domain).schedule({"pay": 10, "noise": 0, "savings": 30}).success
+
+
+@pytest.mark.parametrize(
+    ("rate", "steps"), [(1, [3, 4, 4, 6, 7]), (2, [3, 4, 6, 7]), (0.5, [3, 3, 4, 4, 4, 4, 6, 6, 7])]
+)
+def test_no_step_lands_on_a_code(rate, steps):
+    X = pd.DataFrame({"a": range(20)})
+    domain = Domain(mutable=["a"], levers={"a": Lever(codes=[5], per_period=rate)})
+    assert tree_for(X, X.a >= 7, domain).schedule({"a": 3}).steps.a.tolist() == steps
+
+
+def test_drift_waits_before_a_code():
+    X = pd.DataFrame({"a": range(20)})
+    domain = Domain(immutable=["a"], levers={"a": Lever(codes=[5])}, drift={"a": 1})
+    assert tree_for(X, (X.a >= 7) | (X.a == 5), domain).schedule({"a": 3}).steps.a.tolist() == [3, 4, 4, 6, 7]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_long_schedule_with_every_path_blocked_takes_little_work(together, monkeypatch):
+    X, calls, apply = uniform("abc", 1), [], Problem.apply
+    rules = [f"{x} == before({x}) or abs({x} - before({x})) >= 0.2" for x in "abc"]
+    rules = (
+        ["a + b + c <= before(a) + before(b) + before(c) + 0.1 or a + b + c >= 1.2"] if together else rules
+    )
+    domain = Domain(immutable=[], levers=dict.fromkeys("abc", Lever(per_period=0.05)), rules=rules)
+    explainer = Explainer(LogisticRegression(C=100).fit(X, X.sum(axis=1) > 2.3), X, domain, desired=True)
+    monkeypatch.setattr(Problem, "apply", lambda *given: calls.append(1) or apply(*given))
+    schedule = explainer.schedule(dict.fromkeys("abc", 0.2), 480)
+    assert schedule.status == ("not_found" if together else "infeasible") and "rule" in schedule.message
+    assert len(calls) < (3000 if together else 50)
+
+
+def against_the_graph(**options):
+    X = uniform(["a", "noise"], n=2000).assign(b=lambda X: 100 - X.a + X.noise - 50).drop(columns="noise")
+    levers = {"a": Lever("up", step=1), "b": Lever(step=1, per_period=2)}
+    domain = Domain([("a", "b")], mutable=["a", "b"], levers=levers, mechanisms={"b": lambda rows: -rows.a})
+    return tree_for(X, (X.a >= 49.5) & (X.b >= 79.5), domain, **options)
+
+
+def test_an_action_against_the_graph_keeps_its_pace():
+    schedule = against_the_graph().schedule({"a": 10, "b": 85}, 48)
+    assert (schedule.periods, schedule.plan.actions) == (18, {"a": 50, "b": 80})
+    own = schedule.steps.b + schedule.steps.a - 95
+    assert own[0] == 0 and own.diff()[1:].between(0, 2).all()
+    assert "Raise b to 80, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
+
+
+@pytest.mark.parametrize("name", ["diabetes", "german_credit"])
+def test_schedules_on_real_data_keep_their_pace_and_verify(name):
+    data = datasets.load(name)
+    X = data.X.astype(dict.fromkeys(data.X.select_dtypes(exclude="number"), "category"))
+    model = pytest.importorskip("xgboost").XGBClassifier(
+        n_estimators=30, max_depth=3, enable_categorical=True
+    )
+    explainer = Explainer(model.fit(X, data.y), X, data.domain, desired=0, threshold=0.8)
+    schedules = [each for each in explainer.schedule_many(X[model.predict(X) == 1].head(12)) if each.periods]
+    assert schedules
+    for schedule in schedules:
+        checked = explainer.verify(schedule.plan)
+        assert checked.holds.all() and checked.mismatch.eq("").all()
+        row, actions = schedule.plan.row, schedule.plan.actions
+        for lever, value in actions.items():
+            if isinstance(value, str) or math.isnan(rate := explainer.features.per_period[lever]):
+                continue
+            others = {other: actions[other] for other in actions if other != lever}
+            left_at = explainer.what_if(row, others).counterfactual[lever].item()
+            assert abs(value - left_at) <= rate * schedule.periods + 1e-9
