@@ -247,7 +247,9 @@ class _Checking(_Base):
         plans: Plan | Plans,  # Made by any explainer, or loaded from a file
     ) -> pd.DataFrame:
         "Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed."
-        stored, problem = labelled_results(plans), self._problem
+        stored = labelled_results(plans)
+        self._stamp.check()
+        problem = self._problem
         return recheck(problem, self._settings(problem), stored)
 
 # %% ../nbs/08_explainer.ipynb #bf4f9c60

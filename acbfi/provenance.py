@@ -11,7 +11,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from datetime import UTC, datetime
-from types import CodeType
 from typing import Any
 
 import pandas as pd
@@ -20,10 +19,12 @@ from ._util.json_values import encode
 from .domain.domain import Domain
 from acbfi.models.identity import (
     Identity,
+    answer_digests,
     content_digest,
+    content_digests,
     digest_of,
-    identity_by_answers,
-    identity_by_content,
+    identity_of,
+    instructions,
     rows_digest,
 )
 from .models.nesting import is_model
@@ -31,14 +32,9 @@ from .models.trial import trial_rows
 from .problem import Problem
 
 # %% ../nbs/internals/06_problem/04_provenance.ipynb #bbeae8fc
-def _instructions(code: CodeType) -> list[Any]:
-    constants = [_instructions(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return [code.co_code, code.co_names, constants]
-
-
 def _code_json(code: Any) -> dict[str, Any]:
     if inspect.isfunction(code):
-        return {"code": code.__name__, "digest": content_digest(_instructions(code.__code__))}
+        return {"code": code.__name__, "digest": content_digest(instructions(code.__code__))}
     return {"code": getattr(code, "__name__", type(code).__name__), "digest": content_digest(code)}
 
 
@@ -96,18 +92,31 @@ class Stamp:
         self._domain = described(_given(domain, Domain))  # not a draft's evidence, which is from the data
         self._domain_digest = _domain_digest(self._domain)
         self._probe: tuple[pd.DataFrame, str] | None = None
+        self._contents = [content_digests(model.estimator) for model in problem.models]
         self._known = [
-            identity_by_content(model.estimator) or (self._ask(k) if is_model(model.estimator) else None)
+            self._identity(k, *self._contents[k]) if is_model(model.estimator) else None
             for k, model in enumerate(problem.models)
         ]
 
-    def _ask(self, k: int) -> Identity:
+    def _identity(self, k: int, content: dict[str, str], whole: bool) -> Identity:
+        model = self.problem.models[k]
+        if whole:
+            return identity_of(model.estimator, "content", content)
         if self._probe is None:
             rows = self.problem.schema.frame(trial_rows(self.problem.sample))
             self._probe = rows, rows_digest(rows)
-        return identity_by_answers(self.problem.models[k], *self._probe)
+        if not (answers := answer_digests(model, self._probe[0])):
+            return identity_of(model.estimator, "unknown", content)
+        return identity_of(model.estimator, "answers", answers | content, self._probe[1])
+
+    def check(self) -> None:
+        "Tell the watch of each model whose fingerprint is no longer the one that was taken."
+        for k, (condition, known) in enumerate(zip(self.problem.model_conditions, self._known, strict=True)):
+            content = content_digests(condition.estimator)
+            if content != self._contents[k] or known and known != self._identity(k, *content):
+                condition.watch.expire()
 
     def now(self) -> Provenance:
-        models = tuple(known or self._ask(k) for k, known in enumerate(self._known))
+        models = tuple(known or self._identity(k, *self._contents[k]) for k, known in enumerate(self._known))
         time = datetime.now(UTC).isoformat(timespec="seconds")
         return Provenance(time, models, self._domain, self._domain_digest)

@@ -134,6 +134,23 @@ def linear_classes(rng, X, y, text):
 
 
 @family
+def saturated_classes(rng, X, y, text):
+    """Hardly regularised, so that on many rows every class's own share is zero."""
+    final = linear_model.SGDClassifier(
+        pick(rng, "modified_huber", "modified_huber", "log_loss"), random_state=0
+    )
+    return classify(rng, prepared(final, text), X, y, pick(rng, 3, 4))
+
+
+@family
+def polars_between_steps(rng, X, y, text):
+    encoder = OneHotEncoder(sparse_output=False)
+    steps = make_column_transformer((encoder, text), remainder=SimpleImputer())
+    model = make_pipeline(steps, StandardScaler(), pick(rng, forest(), logistic(), boosted()))
+    return classify(rng, model.set_output(transform="polars"), X, y)
+
+
+@family
 def calibrated(rng, X, y, text):
     method = pick(rng, "sigmoid", "isotonic", "temperature")
     return classify(
@@ -214,6 +231,14 @@ def statsmodels_formula(rng, X, y, text):
 
 
 @family
+def statsmodels_powers(rng, X, y, text):
+    """The target hardly varies, so that the margin stays positive."""
+    formula, links = "target ~ " + " + ".join(X.columns[X.notna().all()]), sm.families.links
+    gamma = sm.families.Gamma(pick(rng, None, links.Sqrt(), links.InverseSquared()))
+    return number_goal(rng, smf.glm(formula, X.assign(target=50 + y / np.std(y)), family=gamma).fit(), X)
+
+
+@family
 def native_booster(rng, X, y, text):
     """A Booster takes no text, so with text columns it is LightGBM's scikit-learn model behind an encoder."""
     if text:
@@ -276,7 +301,9 @@ def outlier_detector(rng, X, y, text):
     isolation = ensemble.IsolationForest(
         n_estimators=6, contamination=0.4, max_features=pick(rng, 0.8, 1.0), random_state=0
     )
-    model = prepared(pick(rng, isolation, svm.OneClassSVM()), text).fit(X)
+    model = prepared(
+        pick(rng, isolation, svm.OneClassSVM(), linear_model.SGDOneClassSVM(random_state=0)), text
+    ).fit(X)
     return model, {"desired": 1}, lambda rows: model.predict(rows) == 1
 
 
@@ -292,6 +319,12 @@ def network(rng, X, y, text):
     options["activation"] = pick(rng, "relu", "tanh", "logistic", "identity")
     classifier, regressor = neural_network.MLPClassifier(**options), neural_network.MLPRegressor(**options)
     return either(rng, prepared(classifier, text), prepared(regressor, text), X, y)
+
+
+@family
+def voting_vectors(rng, X, y, text):
+    """With more classes, the label that wins the votes needn't have the highest decision."""
+    return classify(rng, prepared(svm.SVC(kernel=pick(rng, "rbf", "linear")), text), X, y, pick(rng, 3, 4))
 
 
 @family

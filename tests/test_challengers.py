@@ -108,3 +108,13 @@ def test_a_frozen_model_is_an_error_but_a_frozen_step_is_not():
     model = make_pipeline(FrozenEstimator(StandardScaler().fit(X)), LogisticRegression())
     first, second = make_challengers(model, X, Y, 2)
     assert not np.array_equal(first[-1].coef_, second[-1].coef_)
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+def test_catboosts_cut_off_is_kept(in_pipeline):
+    rows = np.random.default_rng(0).normal(size=(60, 2))
+    final = pytest.importorskip("catboost").CatBoostClassifier(3, verbose=0, allow_writing_files=False)
+    model = (make_pipeline(final) if in_pipeline else final).fit(rows, (rows[:, 0] > 0) * 1)
+    final.set_probability_threshold(0.8)
+    (challenger,) = make_challengers(model, rows, (rows[:, 0] > 0) * 1, n=1)
+    assert (challenger[-1] if in_pipeline else challenger).get_probability_threshold() == pytest.approx(0.8)

@@ -124,3 +124,10 @@ def test_an_object_that_keeps_a_log_has_not_changed():
     watches = [watch(thing) for thing in (model, len, lambda rows: 0, None, "model.pkl", Logged, np)]
     model.predict(X)
     assert not any(watching.changed() for watching in watches)
+
+
+def test_a_large_array_that_is_rescaled_in_place_is_noticed():
+    model = LogisticRegression().fit(np.random.default_rng(0).normal(size=(10, 5000)), [0, 1] * 5)
+    watches = [watch(model), watch(lambda rows: model.predict(rows))]
+    model.coef_ *= 2
+    assert all(watching.changed() for watching in watches)

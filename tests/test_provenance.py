@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from catboost import CatBoostClassifier
 from lightgbm import LGBMClassifier
 from sklearn.calibration import CalibratedClassifierCV
@@ -21,6 +22,7 @@ from sklearn.ensemble import (
     RandomForestClassifier,
 )
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
@@ -152,3 +154,87 @@ def test_version_2_stays_readable(tmp_path):
     assert settings.labels["savings"].unit == "$" and settings.provenance.models[0].basis == "answers"
     plans.save(tmp_path / "plans")
     assert (tmp_path / "plans").read_text("utf-8") == (FIXTURES / "plans_v2.jsonl").read_text("utf-8")
+
+
+JOBS = X.assign(job=pd.Categorical(np.resize(list("wxyz"), len(X))))
+BY_JOB = (JOBS.a + 2 * (JOBS.job == "w") > 0.5) * 1
+
+
+def by_job(model, **goal):
+    return Explainer(model, JOBS, Domain(mutable=["a"]), **{"desired": 1} | goal)
+
+
+def catboost(rows=JOBS, labels=BY_JOB):
+    return CatBoostClassifier(5, cat_features=["job"], verbose=0, allow_writing_files=False).fit(rows, labels)
+
+
+class Lender:
+    def __init__(self, model, cut_off=0.5):
+        self.model, self.cut_off, self.classes_, self.calls = model, cut_off, model.classes_, 0
+
+    def predict_proba(self, rows):
+        self.calls += 1
+        return self.model.predict_proba(rows[["a", "b"]])
+
+    def predict(self, rows):
+        return (self.predict_proba(rows)[:, 1] > self.cut_off) * 1
+
+
+class WithKnockOut(Lender):
+    def predict(self, rows):
+        return super().predict(rows) * (rows.a < 100)
+
+
+def lender(kind=Lender, **options):
+    return kind(LogisticRegression().fit(X, BY_JOB), **options)
+
+
+def cut_at(threshold):
+    inner = HistGradientBoostingClassifier(max_iter=3, random_state=0)
+    return FixedThresholdClassifier(inner, threshold=threshold).fit(JOBS, BY_JOB)
+
+
+def formula(slope=0.0):
+    results = smf.logit("y ~ b + job", JOBS.assign(y=Y * 1)).fit(disp=0)
+    results._results.params[-1] += slope
+    return results
+
+
+PAIRS = {  # No background row tells most of these apart
+    "threshold": (lambda: cut_at(0.5), lambda: cut_at(0.500001)),
+    "own threshold": (lender, lambda: lender(cut_off=0.500001)),
+    "own rule": (lender, lambda: lender(WithKnockOut)),
+    "categories": (catboost, lambda: catboost(JOBS.assign(job=JOBS.job.cat.rename_categories(list("zxyw"))))),
+    "labels": (catboost, lambda: catboost(labels=BY_JOB.replace(0, -1))),
+    "formula": (formula, lambda: formula(1e-12)),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_whatever_can_change_an_answer_changes_the_fingerprint(name):
+    first, second = PAIRS[name]
+    plan = by_job(first()).what_if(JOBS.iloc[0], {"a": 1})
+    assert changed(by_job(first()), plan) == [] and changed(by_job(second()), plan) == ["model"]
+
+
+def test_verify_sees_an_edit_that_the_watch_misses():
+    model = RandomForestClassifier(1, bootstrap=False, random_state=0).fit(X, Y)
+    explainer = Explainer(model, X, DOMAIN, desired=True)
+    row = X[~Y].iloc[[0]]
+    plan = explainer.prescribe(row)
+    tree = model.estimators_[0]
+    tree.tree_.value[tree.apply(plan.counterfactual.to_numpy())] = [1, 0]
+    assert changed(explainer, plan) == ["model"] and not explainer.verify(plan).holds.any()
+    again = explainer.prescribe(row)
+    assert (
+        again == Explainer(model, X, DOMAIN, desired=True).prescribe(row) and changed(explainer, again) == []
+    )
+
+
+@pytest.mark.parametrize("make", [catboost, lender, lambda: cut_at(0.5)])
+def test_a_record_with_only_the_first_digest_is_compared_on_that(make, tmp_path):
+    by_job(make()).what_if(JOBS.iloc[0], {"a": 1}).save(tmp_path / "plans")
+    text = (tmp_path / "plans").read_text()
+    fingerprint = json.loads(text.splitlines()[0])["models"][0]["fingerprint"]
+    (tmp_path / "plans").write_text(text.replace(fingerprint, fingerprint[:64]))
+    assert len(fingerprint) > 64 and changed(by_job(make()), Plans.load(tmp_path / "plans")) == []

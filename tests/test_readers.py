@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from catboost import CatBoostClassifier
 from families import FAMILIES
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
@@ -51,7 +53,7 @@ def test_family(family, seed):
     assert copy.knows(problem.schema, X).all() and met[accepted].all() and not met[refused].any()
     assert (accepted | refused).mean() > 0.4  # the rest are ties
     assert np.allclose(copy.judge(X).score, problem.judge(X).score, atol=1e-4)
-    if family != "statsmodels_formula":  # patsy's formulas can't be pickled
+    if not family.startswith("statsmodels"):  # patsy's formulas can't be pickled
         assert np.array_equal(pickle.loads(pickle.dumps(copy)).judge(X).met, copy.judge(X).met)
     check_against_brute_force(world, explainer, meets, 2, 0.1, people=3)
 
@@ -85,3 +87,56 @@ def test_statsmodels_without_a_formula(named):
     least = next(pay for pay in range(40) if np.ravel(results.predict([[1, pay, 30]]))[0] >= 0.8)
     assert "Search: exact" in repr(explainer)
     assert explainer.prescribe({"pay": 3, "age": 30}).actions == {"pay": least}
+
+
+def loans(seed=0):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"pay": rng.integers(0, 40, 300), "term": rng.choice([12, 24, 60], 300)})
+    X["debt"] = rng.normal(size=300)
+    return X, (X.pay + 12 * (X.term == 24) + X.debt + rng.logistic(0, 4, 300) > 28) * 1
+
+
+def check_least_pay(explainer, row, chance):
+    """The plan is proved, and is the least pay at which the model's own `chance` is over a half."""
+    rows = row.loc[row.index.repeat(40)].assign(pay=range(40)).reset_index(drop=True)
+    plan = explainer.prescribe(row.assign(pay=0))
+    assert "Search: exact" in repr(explainer), repr(explainer)
+    assert (plan.status, plan.actions) == ("optimal", {"pay": np.argmax(np.asarray(chance(rows)) > 0.5)})
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize(
+    "terms", ["C(term) + debt", "C(Q('term'), Helmert) + np.tanh(debt)", "term + np.where(debt > 0, debt, 0)"]
+)
+def test_formulas_with_levels_and_gaps(terms, gaps):
+    X, y = loans()
+    X.loc[:: 10 if gaps else 1000, "debt"] = np.nan if gaps else 0
+    results = smf.logit(f"y ~ pay + {terms}", X.assign(y=y)).fit(disp=0)
+    check_least_pay(Explainer(results, X, Domain(mutable=["pay"]), desired=1), X[1:2], results.predict)
+    explainer = Explainer(results, X, Domain(mutable=["term"]), desired=1)
+    plan = explainer.prescribe({"pay": 22, "term": 60, "debt": 0.0})
+    assert "Search: exact" in repr(explainer) and ("C(" not in terms or plan.actions == {"term": 24})
+
+
+@pytest.mark.parametrize("dtype", [bool, object, "category", "boolean"])
+def test_catboost_with_a_flag_as_a_category(dtype):
+    X, y = loans()
+    X["term"] = (X.term == 24).astype(dtype)
+    model = CatBoostClassifier(20, cat_features=["term"], verbose=0, allow_writing_files=False).fit(X, y)
+    explainer = Explainer(model, X, Domain(mutable=["pay"]), desired=1)
+    for _, row in X.groupby("term", observed=True):
+        check_least_pay(explainer, row[:1], lambda rows: model.predict_proba(rows)[:, 1])
+
+
+@pytest.mark.parametrize("removed", ["", "before use", "after use"])
+@pytest.mark.parametrize("named", [True, False])
+def test_statsmodels_columns_keep_their_places(named, removed):
+    X, y = loans()
+    X = X.rename(columns={"term": "x1", "debt": "x3"})[["x3", "pay", "x1"]]
+    results = sm.Logit(y, sm.add_constant(X if named else X.to_numpy())).fit(disp=0)
+    if removed == "after use":
+        results.summary()
+    if removed:
+        results.remove_data()
+    explainer = Explainer(results, X, Domain(mutable=["pay"]), desired=1)
+    check_least_pay(explainer, X[:1], lambda rows: results.predict(np.c_[np.ones(len(rows)), rows]))

@@ -9,11 +9,13 @@ __all__ = ['TRUE', 'FALSE', 'draw_number', 'kernel', 'inner_kernel', 'fused_kern
 # %% ../../nbs/internals/01_util/06_kernels.ipynb #b2fd7259
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any, Literal, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from .arrays import Floats
@@ -54,15 +56,31 @@ def _fingerprint(function: Callable[..., Any], options: dict[str, Any]) -> str:
     return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:12]
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    "A cache that only saves time: whatever goes wrong with its files, the kernel is compiled instead."
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle can raise anything
+            with suppress(OSError):
+                self.flush()  # or the damaged index would keep the new entry out
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, compiled)
+
+
 def kernel(function: _Function, **when_cached: Any) -> _Function:
     "Compile `function`, which must not allocate, and must come after the kernels that it calls."
     cached = function.__module__ != "__main__"  # a notebook's cells change too often
     options = _OPTIONS | when_cached if cached else _OPTIONS
     function.__qualname__ += f"_{_fingerprint(function, options)}"
-    try:
-        compiled = numba.njit(**{"cache": cached, **options})(function)
-    except RuntimeError:  # nowhere to write
-        compiled = numba.njit(**{**options, "cache": False})(function)
+    compiled = numba.njit(**{**options, "cache": False})(function)
+    if cached and options.get("cache", True):
+        with suppress(RuntimeError, OSError):  # nowhere to write
+            compiled._cache = _Cache(function)
     return cast(_Function, compiled)
 
 

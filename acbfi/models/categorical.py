@@ -13,17 +13,11 @@ import numpy as np
 import pandas as pd
 
 from .._util.names import Name
+from .adapters import formula_columns, has_formula
+from .nesting import is_kind, is_skipped, is_stock
 
 # %% ../../nbs/internals/04_models/21_categorical.ipynb #5f5f24a4
 Sources: TypeAlias = list[int | None]  # For each input of a step, the user's column that it stands for
-
-
-def _is(estimator: Any, library: str, *classes: str) -> bool:
-    "Whether `estimator` inherits from a class of `library`, or from one of the named `classes` there."
-    return any(
-        base.__module__.partition(".")[0] == library and (not classes or base.__name__ in classes)
-        for base in type(estimator).__mro__
-    )
 
 
 def _lightgbm_places(booster: Any) -> list[int]:
@@ -39,19 +33,19 @@ def _places_of(names: Iterable[Name], estimator: Any) -> list[int]:
 
 def _category_places(estimator: Any) -> list[int]:
     "Which of its own inputs `estimator` reads as categories."
-    if _is(estimator, "sklearn", "_BaseEncoder", "CategoricalNB"):
+    if is_kind(estimator, "sklearn", "_BaseEncoder", "CategoricalNB"):
         return list(range(getattr(estimator, "n_features_in_", 0)))
-    if getattr(estimator, "is_categorical_", None) is not None:  # histogram boosting
-        return np.flatnonzero(estimator.is_categorical_).tolist()
-    if _is(estimator, "lightgbm", "Booster"):
+    if is_kind(estimator, "sklearn", "BaseHistGradientBoosting"):
+        return np.flatnonzero(getattr(estimator, "is_categorical_", None)).tolist()
+    if is_kind(estimator, "lightgbm", "Booster"):
         return _lightgbm_places(estimator)
-    if _is(estimator, "xgboost", "Booster"):
+    if is_kind(estimator, "xgboost", "Booster"):
         return [j for j, kind in enumerate(estimator.feature_types or ()) if kind == "c"]
-    if _is(estimator, "catboost", "CatBoost") and estimator.is_fitted():
+    if is_kind(estimator, "catboost", "CatBoost") and estimator.is_fitted():
         return list(estimator.get_cat_feature_indices())
-    if _is(estimator, "category_encoders"):
+    if is_kind(estimator, "category_encoders"):
         return _places_of(getattr(estimator, "cols", None) or (), estimator)
-    if _is(estimator, "feature_engine", "CategoricalMethodsMixin"):
+    if is_kind(estimator, "feature_engine", "CategoricalMethodsMixin"):
         return _places_of(getattr(estimator, "variables_", ()), estimator)
     return []
 
@@ -75,17 +69,19 @@ def _selected(transformer: Any, selection: Any, sources: Sources) -> Sources:
 
 def _members(estimator: Any, sources: Sources) -> list[tuple[Any, Sources]]:
     "The fitted models inside a wrapper, each with its inputs."
-    if _is(estimator, "sklearn", *_ENSEMBLES):
+    if is_kind(estimator, "sklearn", *_ENSEMBLES):
         members = getattr(estimator, "estimators_", ())
         places = getattr(estimator, "estimators_features_", [range(len(sources))] * len(members))
         return [(member, [sources[j] for j in own]) for member, own in zip(members, places, strict=True)]
-    if _is(estimator, "sklearn", "RFE"):
+    if is_kind(estimator, "sklearn", "RFE"):
         return [(estimator.estimator_, [sources[j] for j in estimator.get_support(indices=True)])]
-    if _is(estimator, "lightgbm", "LGBMModel") and estimator.__sklearn_is_fitted__():
+    if is_kind(estimator, "lightgbm", "LGBMModel") and estimator.__sklearn_is_fitted__():
         return [(estimator.booster_, sources)]
-    if _is(estimator, "xgboost", "XGBModel") and estimator.__sklearn_is_fitted__():
+    if is_kind(estimator, "xgboost", "XGBModel") and estimator.__sklearn_is_fitted__():
         return [(estimator.get_booster(), sources)]
-    for attribute in _WRAPPED:
+    if is_kind(estimator, "sklearn", "FrozenEstimator"):
+        return [(estimator.estimator, sources)]
+    for attribute in _WRAPPED if is_stock(estimator) or is_kind(estimator, "sklearn", "BaseSearchCV") else ():
         if (inner := getattr(estimator, attribute, None)) is not None:
             return [(member, sources) for member in (inner if isinstance(inner, list) else [inner])]
     return []
@@ -93,10 +89,10 @@ def _members(estimator: Any, sources: Sources) -> list[tuple[Any, Sources]]:
 
 def _outputs(step: Any, sources: Sources) -> Sources:
     "What a plain transformer's outputs stand for; empty if we can't tell."
-    identity = _is(step, "sklearn", "FunctionTransformer") and step.func is None
-    if step is None or step == "passthrough" or identity or _is(step, "sklearn", *_ONE_TO_ONE):
+    identity = is_kind(step, "sklearn", "FunctionTransformer") and step.func is None
+    if step is None or step == "passthrough" or identity or is_kind(step, "sklearn", *_ONE_TO_ONE):
         return sources
-    if _is(step, "sklearn", *_KEEPS_OR_DROPS) and getattr(step, "n_features_in_", 0) == len(sources):
+    if is_kind(step, "sklearn", *_KEEPS_OR_DROPS) and getattr(step, "n_features_in_", 0) == len(sources):
         names = list(getattr(step, "feature_names_in_", [f"x{j}" for j in range(len(sources))]))
         return list(map(dict(zip(names, sources, strict=True)).get, step.get_feature_names_out()))
     return []
@@ -106,11 +102,11 @@ def _follow(estimator: Any, sources: Sources, found: set[int | None]) -> Sources
     "Add to `found` the sources that `estimator` reads as categories, and say what its outputs stand for."
     if not sources or (getattr(estimator, "n_features_in_", None) or len(sources)) != len(sources):
         return []
-    if _is(estimator, "sklearn", "Pipeline"):
+    if is_kind(estimator, "sklearn", "Pipeline"):
         for _, step in estimator.steps:
-            sources = sources if hasattr(step, "fit_resample") else _follow(step, sources, found)
+            sources = sources if is_skipped(step, estimator) else _follow(step, sources, found)
         return sources
-    if _is(estimator, "sklearn", "ColumnTransformer") and hasattr(estimator, "transformers_"):
+    if is_kind(estimator, "sklearn", "ColumnTransformer") and hasattr(estimator, "transformers_"):
         outputs: Sources = []
         for name, part, selection in estimator.transformers_:
             place = estimator.output_indices_[name]
@@ -120,7 +116,7 @@ def _follow(estimator: Any, sources: Sources, found: set[int | None]) -> Sources
             )
             outputs += own if len(own) == width else [None] * width
         return outputs
-    if _is(estimator, "sklearn", "FeatureUnion"):
+    if is_kind(estimator, "sklearn", "FeatureUnion"):
         parts = [_follow(part, sources, found) for _, part in estimator.transformer_list]
         return [source for part in parts for source in part] if all(parts) else []
     found.update(sources[j] for j in _category_places(estimator) if j < len(sources))
@@ -134,6 +130,9 @@ def encoded_as_categories(estimators: Iterable[Any], header: Sequence[Name]) -> 
     header, found = list(header), set[int | None]()
     places = {name: j for j, name in enumerate(header)}
     for estimator in estimators:
+        if has_formula(estimator):
+            found.update(map(places.get, formula_columns(estimator, categories=True)))
+            continue
         names = list(getattr(estimator, "feature_names_in_", header))
         by_name = all(name in places for name in names)
         _follow(estimator, [places[name] for name in (names if by_name else header)], found)

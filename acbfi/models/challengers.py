@@ -16,7 +16,7 @@ from scipy import sparse
 
 from .._util.arrays import Ints
 from .._util.checks import check_count
-from .nesting import is_kind, is_stock, library_of
+from .nesting import is_kind, is_pipeline, is_stock, library_of, unwrap
 
 # %% ../../nbs/internals/04_models/23_challengers.ipynb #becd0250
 _MOST_NUMERIC_LABELS = 20
@@ -82,11 +82,20 @@ def _unfitted(model: Any) -> Any:
         if "random_seed" not in parameters:
             parameters.setdefault("random_state", 0)  # it lists only the parameters that were set
         return type(model)(**parameters)
-    if is_stock(model) and hasattr(model, "steps"):
+    if is_pipeline(model):
         front, (name, last) = copy(model), model.steps[-1]
         front.steps = [*model.steps[:-1], (name, "passthrough")]
         return clone(front).set_params(**{name: _unfitted(last)})
     return clone(model)
+
+
+def _copy_cut_off(model: Any, challenger: Any) -> None:
+    "CatBoost's cut-off is set after fitting, and is none of its parameters."
+    old, new = unwrap(model)[1], unwrap(challenger)[1]
+    if not all(is_kind(each, "catboost", "CatBoostClassifier") and each.is_fitted() for each in (old, new)):
+        return
+    if len(old.classes_) == 2 and old.get_probability_threshold() != 0.5:
+        new.set_probability_threshold(old.get_probability_threshold())
 
 
 def _is_frozen(model: Any) -> bool:
@@ -95,7 +104,7 @@ def _is_frozen(model: Any) -> bool:
         return True
     if not is_stock(model):
         return False
-    if hasattr(model, "steps"):
+    if is_pipeline(model):
         return _is_frozen(model.steps[-1][1])
     own = model.get_params(deep=False)
     if own.get("cv") == "prefit":
@@ -173,5 +182,6 @@ def make_challengers(
         challenger.set_params(**_new_parameters(challenger, rows, rng))
         options = {key: _fit_argument(key, value, rows, count) for key, value in fit_params.items()}
         challenger.fit(_take(X, rows), None if y is None else _take(y, rows), **options)
+        _copy_cut_off(model, challenger)
         challengers.append(challenger)
     return challengers

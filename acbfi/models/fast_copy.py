@@ -8,10 +8,11 @@ __all__ = ['FastCopy', 'copy_of']
 # %% ../../nbs/internals/04_models/20_fast_copy.ipynb #535bb662
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .._util.arrays import Flags, Floats
 from .._util.programs import Programs, bounds, compile_terms, values
@@ -20,6 +21,7 @@ from .coverage import Coverage, changed_rows, rewrite_all
 from .inputs import column_inputs
 from .margins import Margin, Requirement
 from .model import Model, Verdict
+from .nesting import is_kind
 from acbfi.models.outputs import (
     TINY,
     Classes,
@@ -109,7 +111,8 @@ class FastCopy:
     def agrees(self, X: Floats, scores: Floats) -> Flags:
         "Which rows the real model gave `scores` that are within the tolerance of this copy's."
         least, most = self._bounds(X)
-        return np.asarray((scores >= least[:, 0]) & (scores <= most[:, 0]))
+        neither = np.isnan(scores) & np.isnan(least[:, 0])
+        return np.asarray((scores >= least[:, 0]) & (scores <= most[:, 0]) | neither)
 
     def contradicts(self, X: Floats, met: Flags) -> Flags:
         "Which rows have a label, according to `met`, that this copy rules out."
@@ -158,12 +161,10 @@ def _smooth_margin(parsed: ParsedModel, inputs: Any, features: Features, sample:
 
 def _steps_of(part: Part) -> tuple[Any, ...]:
     "A key that is the same for parts whose columns are."
-    estimator = part.source.estimator
-    has_own_coding = (
-        getattr(estimator, "_preprocessor", None) is not None
-        or hasattr(part.source.handed, "dtypes")
-        and any(part.source.handed.dtypes == "category")
-    )
+    estimator, handed = part.source.estimator, part.source.handed
+    has_own_coding = isinstance(handed, pd.DataFrame) and any(handed.dtypes == "category")
+    if is_kind(estimator, "sklearn", "BaseHistGradientBoosting"):
+        has_own_coding |= estimator._preprocessor is not None
     return (
         part.parsed.smooth is None,
         id(estimator) if has_own_coding else 0,
@@ -217,7 +218,8 @@ def _passes_spot_check(fast: FastCopy, features: Features, sample: Floats) -> bo
     X = X[fast.knows(features.schema, X)]
     if not len(X):
         return False
-    verdict = fast.model.judge(features.schema.frame(X), final=False)
+    model = replace(fast.model, argmax_observed=fast.model.argmax_guaranteed)  # or `predict` itself is asked
+    verdict = model.judge(features.schema.frame(X), final=False)
     return bool(fast.agrees(X, verdict.score).all() and not fast.contradicts(X, verdict.met).any())
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .nesting import is_kind, is_model, library_of
+from .nesting import LIBRARIES, is_kind, is_model, library_of, own_state
 
 # %% ../../nbs/internals/04_models/22_fingerprint.ipynb #d1890fd7
 _PROBE_ROWS = 8
@@ -60,13 +60,10 @@ def _compiled_state(part: Any) -> Callable[[], Any] | None:
     return None
 
 # %% ../../nbs/internals/04_models/22_fingerprint.ipynb #88517f93
-_LIBRARIES = {
-    *("sklearn", "imblearn", "xgboost", "lightgbm", "catboost", "interpret", "optbinning"),
-    *("statsmodels", "category_encoders", "feature_engine"),
-}
 _CACHES = {"_cache", "evals_result_", "_evals_result", "cv_results_"}  # No prediction reads these
 _MOST_ITEMS = 2000  # A longer list or dict is known by its identity alone
-_MOST_BYTES = 32_000  # And so is a larger array
+_MOST_BYTES = 32_000  # And a larger array by some of its cells
+_SOME_CELLS = 256
 
 
 def _is_grown_tree(part: Any) -> bool:
@@ -76,12 +73,8 @@ def _is_grown_tree(part: Any) -> bool:
     )
 
 
-def _own_attributes(part: Any, parameters: frozenset[str]) -> list[Any]:
-    return [
-        value
-        for name, value in list(vars(part).items())
-        if name in parameters or name.endswith("_") or callable(value) or is_model(value)
-    ]
+def _some_cells(array: Any, places: Any) -> bytes:
+    return bytes(array.flat[places].tobytes())
 
 
 @dataclass
@@ -89,14 +82,14 @@ class _Parts:
     "The places in a model where a change would show."
 
     objects: list[Any] = field(default_factory=list)  # From libraries
-    own: list[tuple[Any, frozenset[str]]] = field(default_factory=list)  # The user's, with their parameters
+    own: list[Any] = field(default_factory=list)  # The user's
     containers: list[Iterable[Any]] = field(default_factory=list)  # Lists, and live views of dicts
     readers: list[Callable[[], Any]] = field(default_factory=list)  # Of arrays and compiled state
 
     def held(self) -> list[Any]:
         "The objects that are now in those places."
         attributes = [vars(part).values() for part in self.objects]
-        own = [_own_attributes(part, parameters) for part, parameters in self.own]
+        own = [own_state(part).values() for part in self.own]
         return list(chain(*attributes, *own, *self.containers))
 
     def contents(self) -> list[Any]:
@@ -107,6 +100,9 @@ class _Parts:
         if isinstance(part, np.ndarray):
             if part.nbytes <= _MOST_BYTES:
                 self.readers.append(part.tobytes)
+            elif part.dtype.kind == "f":
+                places = np.random.default_rng(0).integers(part.size, size=_SOME_CELLS)
+                self.readers.append(partial(_some_cells, part, places))
         elif isinstance(part, dict) and len(part) <= _MOST_ITEMS:
             self.containers += [part.keys(), part.values()]
             return part.values()
@@ -115,8 +111,8 @@ class _Parts:
             return [item for item in part if not _is_grown_tree(item)]
         elif isinstance(part, tuple):
             return part
-        elif inspect.ismethod(part):
-            return [part.__self__]
+        elif inspect.isfunction(part) and str(part.__module__).partition(".")[0] in LIBRARIES:
+            return []
         elif hasattr(part, "__dict__") and not isinstance(part, type):
             return self._add_object(part)
         return []
@@ -124,15 +120,13 @@ class _Parts:
     def _add_object(self, part: Any) -> Iterable[Any]:
         if reader := _compiled_state(part):
             self.readers.append(reader)
-        if library_of(part) in _LIBRARIES:
+        if library_of(part) in LIBRARIES:
             self.objects.append(part)
             return [value for name, value in vars(part).items() if name not in _CACHES]
-        if not is_model(part) and not any(map(callable, vars(part).values())):
+        if inspect.ismodule(part) or not (is_model(part) or any(map(callable, [part, *vars(part).values()]))):
             return []
-        settable = hasattr(type(part), "set_params")
-        parameters = frozenset(inspect.signature(type(part).__init__).parameters if settable else ())
-        self.own.append((part, parameters))
-        return [value for value in _own_attributes(part, parameters) if not isinstance(value, list | dict)]
+        self.own.append(part)
+        return [value for value in own_state(part).values() if not isinstance(value, list | dict)]
 
 # %% ../../nbs/internals/04_models/22_fingerprint.ipynb #665535e4
 class Watch:
@@ -152,6 +146,10 @@ class Watch:
         held = self._parts.held()
         same_objects = len(held) == len(self._held) and all(map(is_, held, self._held))
         return self._stale or not same_objects or self._parts.contents() != self._contents
+
+    def expire(self) -> None:
+        "Take the model to have changed, as a closer look has shown."
+        self._stale = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self._estimator, self.changed())

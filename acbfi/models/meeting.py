@@ -6,6 +6,7 @@
 __all__ = ['labels_of', 'model_of']
 
 # %% ../../nbs/internals/04_models/06_meeting.ipynb #1ce3d921
+import inspect
 import re
 import warnings
 from dataclasses import replace
@@ -22,6 +23,7 @@ from .adapters import Adapter, OutlierDetector, StatsmodelsResults, Unlabelled, 
 from .goal import Goal, goal_of
 from .model import NEAR_TIE, Caller, Model, read_answer
 from acbfi.models.nesting import (
+    LIBRARIES,
     has_replaced_method,
     is_kind,
     is_stock,
@@ -30,16 +32,39 @@ from acbfi.models.nesting import (
     scores_row_by_row,
     unwrap,
 )
+from .survival import check_not_survival
 
 # %% ../../nbs/internals/04_models/06_meeting.ipynb #d3dfd7e0
+_WRAP_IT = "Wrap it in a function that takes a DataFrame and gives a score for each row."
+
+
+def _full_name(estimator: Any) -> str:
+    return f"{type(estimator).__module__}.{type(estimator).__name__}"
+
+
+def _unscored(estimator: Any, error: Exception) -> ValueError:
+    "The error for a model that raised `error` on the background."
+    said = f"The model couldn't score the background: {error}"
+    if inspect.isroutine(estimator) or library_of(estimator) in (*LIBRARIES, "functools"):
+        return ValueError(said)
+    return ValueError(
+        f"{said}\nIt is a {_full_name(estimator)}, which isn't from a library that acbfi supports, so it was "
+        f"handed the rows as a scikit-learn model would be. {_WRAP_IT}"
+    )
+
+
 def _check_fitted(estimator: Any) -> None:
     if isinstance(estimator, type):
         raise TypeError(f"The model is the class {estimator.__name__}: make one and fit it first.")
-    if getattr(unwrap(estimator)[1], "novelty", None) is False:
+    final = unwrap(estimator)[1]
+    if is_kind(final, "sklearn", "LocalOutlierFactor") and not final.novelty:
         raise ValueError("A LocalOutlierFactor can only score new rows if it is fitted with novelty=True.")
     if not (hasattr(estimator, "predict") or hasattr(estimator, "predict_proba") or callable(estimator)):
-        raise TypeError("model must be a fitted estimator, or a function from a DataFrame to scores.")
-    fitted = estimator.is_fitted() if callable(getattr(estimator, "is_fitted", None)) else True
+        said = "model must be a fitted estimator, or a function from a DataFrame to scores."
+        if library_of(estimator) not in (*LIBRARIES, "builtins", "pathlib", "pandas", "numpy"):
+            said += f" A {_full_name(estimator)} isn't from a library that acbfi supports. {_WRAP_IT}"
+        raise TypeError(said)
+    fitted = estimator.is_fitted() if is_kind(estimator, "catboost", "CatBoost") else True
     has_fitted_attributes = is_stock(estimator) or library_of(estimator) == "interpret"
     if is_kind(estimator, "optbinning", "Scorecard"):
         fitted = estimator.estimator_ is not None
@@ -100,6 +125,7 @@ def _wants_array(caller: Caller, row: pd.DataFrame) -> bool:
 
 
 def _caller_of(estimator: Any, goal: Goal | None, sample: pd.DataFrame) -> Caller:
+    check_not_survival(estimator, sample)
     _check_fitted(estimator)
     header = list(sample.columns)
     adapter = adapter_of(estimator, goal, header)
@@ -114,7 +140,7 @@ def _caller_of(estimator: Any, goal: Goal | None, sample: pd.DataFrame) -> Calle
     try:
         return replace(caller, adapter=adapter.as_classifier(caller.inputs(rows.copy())))
     except Exception as error:
-        raise ValueError(f"The model couldn't score the background: {error}") from error
+        raise _unscored(estimator, error) from error
 
 # %% ../../nbs/internals/04_models/06_meeting.ipynb #a58d492a
 def _classes(adapter: Any) -> list[Any]:
@@ -128,7 +154,8 @@ def _scoring_method(caller: Caller, class_count: int) -> str:
     if isinstance(caller.adapter, OutlierDetector):
         return "decision_function"
     methods = ["predict_proba", "decision_function", "predict"]
-    if class_count > 2 and getattr(unwrap(caller.estimator)[1], "decision_function_shape", "") == "ovo":
+    final = unwrap(caller.estimator)[1]
+    if class_count > 2 and is_kind(final, "sklearn", "BaseSVC") and final.decision_function_shape == "ovo":
         methods.remove("decision_function")  # its columns are pairs of classes
     return next(method for method in methods if hasattr(caller.adapter, method))
 
@@ -167,7 +194,8 @@ def _with_goal(caller: Caller, goal: Goal) -> Model:
 
 def _with_scale(model: Model, answer: Any) -> Model:
     "A classifier that knows whether its scores are probabilities, given its `answer` for the background."
-    raw = getattr(unwrap(model.estimator)[1], "objective", None) == "binary:logitraw"
+    final = unwrap(model.estimator)[1]
+    raw = is_kind(final, "xgboost", "XGBModel") and final.objective == "binary:logitraw"
     in_range = model.output == "predict_proba" and not np.any(np.abs(answer - 0.5) > 0.5 + NEAR_TIE)
     if in_range and not raw:
         return model
@@ -194,7 +222,7 @@ def _own_cut_off(final: Any) -> float | None:
     if is_kind(final, "catboost", "CatBoostClassifier") and len(final.classes_) == 2:
         cut_off = float(final.get_probability_threshold())
         return None if cut_off == 0.5 else cut_off
-    if "Threshold" not in type(final).__name__:
+    if not is_kind(final, "sklearn", "BaseThresholdClassifier"):
         return None
     given = getattr(final, "best_threshold_", getattr(final, "threshold", None))
     return float(given) if isinstance(given, Real) else 0.5
@@ -217,7 +245,10 @@ def _argmax_by_definition(model: Model) -> bool:
 def _with_argmax(model: Model, sample: pd.DataFrame, lead: Floats) -> Model:
     final, clear = unwrap(model.estimator)[1], np.abs(lead) > NEAR_TIE
     agrees = np.array_equal(model.is_desired(model.predict(sample))[clear], lead[clear] > 0)
-    observed = agrees and not model.overridden and _own_cut_off(final) is None
+    # The user's own `predict` may make an exception that no background row shows, and an SVC's counts votes.
+    own_rule = library_of(final) not in LIBRARIES and not _argmax_by_definition(model)
+    own_rule |= is_kind(final, "sklearn", "BaseSVC") and (model.class_count > 2 or not model.squashed)
+    observed = agrees and not own_rule and not model.overridden and _own_cut_off(final) is None
     guaranteed = observed and _argmax_by_definition(model)
     # A forest's `predict` is the argmax of the very same probabilities, so its many ties need no second call.
     exact_ties = guaranteed and type(final).__name__.startswith(("RandomForest", "ExtraTrees"))
@@ -251,7 +282,7 @@ def model_of(estimator: Any, goal: Goal, sample: pd.DataFrame) -> Model:
         score, lead, _ = read_answer(model, answer)
     except Exception as error:
         if len(whole := sample.dropna()) in (0, len(sample)):
-            raise ValueError(f"The model couldn't score the background: {error}") from error
+            raise _unscored(estimator, error) from error
         return replace(model_of(estimator, goal, whole), gaps=False)
     parts = parts_of(estimator)
     model = replace(model, overridden=has_replaced_method(parts))

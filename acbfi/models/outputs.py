@@ -17,6 +17,7 @@ import numpy as np
 from .._util.arrays import Floats
 from .._util.terms import Term, constant, operation, reading
 from acbfi.models.parsed import (
+    DOUBLE,
     SINGLE,
     Link,
     NotCovered,
@@ -173,6 +174,9 @@ def softmax(margins: Sequence[Term], precision: float) -> Outputs:
     return Outputs(precision, ranks=ranks, probability=probability, decisions=margins)
 
 
+_LOG_ROUNDING = -float(np.log(TINY)) * DOUBLE  # Of the logarithm of the least share
+
+
 def normalised(shares: Sequence[Term], precision: float) -> Outputs:
     "A classifier that divides `shares` by their sum, and is undecided if all are zero."
 
@@ -181,7 +185,7 @@ def normalised(shares: Sequence[Term], precision: float) -> Outputs:
 
     def probability(classes: Classes) -> Term:
         log_odds = log_total(classes) - log_total(k for k in range(len(shares)) if k not in classes)
-        return rounded(operation("sigmoid", log_odds), precision * len(shares))
+        return rounded(operation("sigmoid", log_odds), precision * len(shares) + _LOG_ROUNDING)
 
     return Outputs(precision, ranks=[rounded(share, precision) for share in shares], probability=probability)
 

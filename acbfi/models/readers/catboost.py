@@ -39,40 +39,43 @@ from acbfi.models.parsed import (
     last_left,
 )
 from . import reads
-from ..steps.actions import Action, Shape
+from ..steps.actions import Action, InnerStep, Route, Shape, as_pandas
 
 # %% ../../../nbs/internals/04_models/18_readers/07_catboost.ipynb #c5f0f56b
 @dataclass(frozen=True, eq=False)
-class _Numbering:
+class _Numbering(InnerStep):
     "A step that replaces each label by its place."
 
     labels: dict[int, list[str]]  # By column
-    column_actions: list[Action]
+
+    def actions(self, route: Route, width: int) -> list[Action]:
+        return [Action(j, Shape.UNKNOWN if j in self.labels else Shape.SAME) for j in range(width)]
 
     def transform(self, data: Any) -> Floats:
         columns = []
-        for place, (_, cells) in enumerate(_frame(data).items()):
+        for place, (_, cells) in enumerate(as_pandas(data).items()):
             if place not in self.labels:
                 columns.append(cells.to_numpy(np.float64, na_value=np.nan))
                 continue
-            columns.append(pd.Index(self.labels[place]).get_indexer(cells.astype(str)))
+            columns.append(pd.Index(self.labels[place]).get_indexer(_spelt(cells)))
             if (columns[-1] < 0).any():
                 raise ValueError("A label is new.")
         return np.column_stack(columns).astype(np.float64)
 
 
-def _frame(data: Any) -> pd.DataFrame:
-    return pd.DataFrame(data.toarray() if hasattr(data, "toarray") else data)
+def _spelt(cells: pd.Series) -> list[str]:
+    "Labels as the text that CatBoost hashes. It takes a flag for a whole number."
+    return [str(int(cell) if isinstance(cell, bool | np.bool_) else cell) for cell in cells.tolist()]
 
 
 def _numbering(estimator: Any, handed: Any) -> _Numbering:
-    frame = _frame(handed)
-    labels = {
-        place: [str(label) for label in frame.iloc[:, place].dropna().drop_duplicates().sort_values()]
-        for place in estimator.get_cat_feature_indices()
-    }
-    shapes = [Shape.UNKNOWN if place in labels else Shape.SAME for place in range(frame.shape[1])]
-    return _Numbering(labels, [Action(place, shape) for place, shape in enumerate(shapes)])
+    frame = as_pandas(handed)
+    return _Numbering(
+        {
+            place: list(dict.fromkeys(_spelt(frame.iloc[:, place].dropna())))
+            for place in estimator.get_cat_feature_indices()
+        }
+    )
 
 
 def _exported(estimator: Any, labels: dict[int, list[str]]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..outputs import Outputs, Source, averaged, total
 from ..parsed import SINGLE, NotCovered
 from . import read_outputs, reads
 from .forests import mean_of_trees
+from ..steps.actions import Action, InnerStep, Route
 
 # %% ../../../nbs/internals/04_models/18_readers/14_ensembles.ipynb #f148374e
 @reads("sklearn", "VotingClassifier", "VotingRegressor")
@@ -28,16 +29,19 @@ def _voting(estimator: Any, source: Source) -> Outputs:
 
 # %% ../../../nbs/internals/04_models/18_readers/14_ensembles.ipynb #a7a3a41e
 @dataclass(frozen=True, eq=False)
-class _AsArray:
+class _AsArray(InnerStep):
     "A step that makes an array of some columns."
 
-    kept_columns: tuple[int, ...]
+    places: tuple[int, ...]
+
+    def actions(self, route: Route, width: int) -> list[Action]:
+        return [Action(place) for place in self.places]
 
     def transform(self, data: Any) -> Any:
         from sklearn.utils import check_array
 
         array = check_array(data, accept_sparse=["csr", "csc"], dtype=None, ensure_all_finite=False)
-        return array[:, list(self.kept_columns)]
+        return array[:, list(self.places)]
 
 
 @reads("sklearn", "BaggingClassifier", "BaggingRegressor")

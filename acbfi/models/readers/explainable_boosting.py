@@ -11,24 +11,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ..._util.arrays import Floats, Ints
 from ..margins import Margin, joined_trees
 from ..outputs import Outputs, Source, binary, regression, softmax
 from ..parsed import DOUBLE, Link, NotCovered, ParsedModel, TreeBuilder, check_size, last_left
 from . import reads
-from ..steps.actions import Action, Shape
+from ..steps.actions import Action, InnerStep, Route, Shape, as_pandas
 
 # %% ../../../nbs/internals/04_models/18_readers/08_explainable_boosting.ipynb #17d53ac1
 @dataclass(frozen=True, eq=False)
-class _LabelBins:
+class _LabelBins(InnerStep):
     "A step that replaces each label by its bin, and passes numbers on."
 
     ebm: Any
 
-    @property
-    def column_actions(self) -> list[Action]:
+    def actions(self, route: Route, width: int) -> list[Action]:
         return [
             Action(j, Shape.SAME if kind == "continuous" else Shape.UNKNOWN)
             for j, kind in enumerate(self.ebm.feature_types_in_)
@@ -37,7 +35,7 @@ class _LabelBins:
     def transform(self, data: Any) -> Floats:
         from interpret.glassbox._ebm._bin import eval_terms  # type: ignore[import-untyped,unused-ignore]
 
-        ebm, frame = self.ebm, pd.DataFrame(data.toarray() if hasattr(data, "toarray") else data)
+        ebm, frame = self.ebm, as_pandas(data)
         Z = np.zeros(frame.shape)
         labelled = [(j,) for j, bins in enumerate(ebm.bins_) if bins and isinstance(bins[0], dict)]
         found = eval_terms(data, len(Z), ebm.feature_names_in_, ebm.feature_types_in_, ebm.bins_, labelled)

@@ -66,6 +66,12 @@ def _without_probabilities(estimator: Any, source: Source) -> Outputs:
     return by_decisions([source.margin(parsed) for parsed in margins], source.precision(margins[0]))
 
 
+@reads("sklearn", "SGDOneClassSVM")
+def _one_class(estimator: Any, source: Source) -> Outputs:
+    parsed = linear_model(np.ravel(estimator.coef_), -np.ravel(estimator.offset_)[0])
+    return replace(by_decisions([source.margin(parsed)], source.precision(parsed)), wins_ties=1)
+
+
 def _one_against_the_rest(signs: Outputs, shares: Sequence[Term]) -> Outputs:
     own = (
         normalised(shares, signs.precision)

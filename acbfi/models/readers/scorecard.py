@@ -14,17 +14,18 @@ import pandas as pd
 
 from ..outputs import Outputs, Source
 from . import read_outputs, reads
+from ..steps.actions import Action, InnerStep, Route
+from ..steps.tracing import actions_of
 
 # %% ../../../nbs/internals/04_models/18_readers/09_scorecard.ipynb #0a9c60d6
 @dataclass(frozen=True, eq=False)
-class _Bins:
+class _Bins(InnerStep):
     "A scorecard's binning, as a step."
 
     scorecard: Any
 
-    @property
-    def acts_like(self) -> Any:
-        return self.scorecard.binning_process_
+    def actions(self, route: Route, width: int) -> list[Action]:
+        return actions_of(self.scorecard.binning_process_, route, width)
 
     def transform(self, data: Any) -> Any:
         card = self.scorecard
@@ -40,11 +41,14 @@ def _scorecard(scorecard: Any, source: Source) -> Outputs:
 
 
 @dataclass(frozen=True, eq=False)
-class _Named:
+class _Named(InnerStep):
     "A step that picks the scorecard's variables out of a frame."
 
     names: list[str]
-    kept_columns: list[int]
+    places: list[int]
+
+    def actions(self, route: Route, width: int) -> list[Action]:
+        return [Action(place) for place in self.places]
 
     def transform(self, data: Any) -> Any:
         return data[self.names]

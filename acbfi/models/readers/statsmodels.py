@@ -7,9 +7,11 @@ __all__ = []
 
 # %% ../../../nbs/internals/04_models/18_readers/10_statsmodels.ipynb #46a7d21b
 import ast
+import builtins
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ import pandas as pd
 
 from ..._util.arrays import Floats
 from ..._util.terms import Term, constant, operation
-from ..adapters import adapter_of
+from ..adapters import adapter_of, has_formula
+from ..nesting import library_of
 from acbfi.models.outputs import (
     Outputs,
     Source,
@@ -30,51 +33,59 @@ from acbfi.models.parsed import (
     linear_model,
 )
 from . import reads
-from ..steps.actions import Action, Shape
+from ..steps.actions import Action, InnerStep, Route, Shape, as_pandas
 
 # %% ../../../nbs/internals/04_models/18_readers/10_statsmodels.ipynb #b0464a8a
-# Functions that treat each row on its own, once the formula has been fitted.
-_BY_ROW = {"C", "I", "Q", "Treatment", "Sum", "center", "standardize", "scale", "bs", "cr", "cc", "abs"}
-_BY_ROW |= {
-    "np",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "exp",
-    "sqrt",
-    "square",
-    "power",
-    "minimum",
-    "maximum",
-    "clip",
-}
+# These treat each row on its own, once the formula has been fitted. So do NumPy's universal functions.
+_BY_ROW = {"C", "I", "Q", "center", "standardize", "scale", "bs", "cr", "cc", "abs", "int", "float"}
+_BY_ROW |= {"Treatment", "Sum", "Helmert", "Poly", "Diff", "clip", "where", "round"}
 
 
 @dataclass(frozen=True, eq=False)
-class _Design:
+class _Design(InnerStep):
     "A step that makes the design matrix."
 
     matrix_of: Callable[[Any], Floats]
     column_actions: list[Action]
 
+    def actions(self, route: Route, width: int) -> list[Action]:
+        return self.column_actions
+
     def transform(self, data: Any) -> Floats:
-        return self.matrix_of(data)
+        matrix = self.matrix_of(data)
+        if len(matrix) != len(data) or np.isnan(matrix).any():
+            raise ValueError("A row has a gap.")
+        return matrix
 
 
 def _formula_matrix(results: Any, data: Any) -> Floats:
-    return np.asarray(results._transform_predict_exog(data)[0], np.float64)
+    from patsy import PatsyError  # type: ignore[import-untyped,unused-ignore]
+
+    try:
+        return np.asarray(results._transform_predict_exog(data)[0], np.float64)
+    except PatsyError as error:  # such as a level that it never saw
+        raise ValueError(str(error)) from error
 
 
-def _columns_read(code: str, header: list[Any]) -> set[int]:
+def _is_by_row(name: str, value: Any) -> bool:
+    if isinstance(value, np.ufunc):
+        return value.signature is None and getattr(np, value.__name__, None) is value
+    home = str(getattr(value, "__module__", "")).partition(".")[0]
+    return (
+        value is np or isinstance(value, Real) or name in _BY_ROW and home in ("numpy", "patsy", "builtins")
+    )
+
+
+def _columns_read(code: str, namespace: Any, header: list[Any]) -> set[int]:
     parts = list(ast.walk(ast.parse(code, mode="eval")))
     names = {part.id for part in parts if isinstance(part, ast.Name)}
-    methods = {part.attr for part in parts if isinstance(part, ast.Attribute)}
-    on_a_column = any(
-        isinstance(p, ast.Attribute) and ast.unparse(p.value) != "np" or isinstance(p, ast.Subscript)
-        for p in parts
-    )
-    if on_a_column or (names - set(header)) - _BY_ROW or methods - _BY_ROW:
+    meanings = {name: namespace.get(name, getattr(builtins, name, None)) for name in names - set(header)}
+    known = all(_is_by_row(name, value) for name, value in meanings.items())
+    for part in parts:
+        if isinstance(part, ast.Attribute):
+            known &= meanings.get(ast.unparse(part.value)) is np
+            known &= _is_by_row(part.attr, getattr(np, part.attr, None))
+    if not known or any(isinstance(part, ast.Subscript) for part in parts):
         raise NotCovered(f"the formula's {code} isn't known to treat each row on its own")
     if "Q" in names:
         names |= {
@@ -86,11 +97,15 @@ def _columns_read(code: str, header: list[Any]) -> set[int]:
 def _formula_design(results: Any, header: list[Any]) -> _Design:
     data = results.model.data
     layout = getattr(data, "model_spec", None) or data.design_info
-    if not hasattr(layout, "factor_infos"):
+    if library_of(layout) != "patsy":
         raise NotCovered("the formula wasn't built by patsy")
     actions = []
     for term, span in layout.term_slices.items():
-        read = {place for factor in term.factors for place in _columns_read(factor.code, header)}
+        read: set[int] = set()
+        for factor in term.factors:
+            read |= _columns_read(
+                factor.code, layout.factor_infos[factor].state["eval_env"].namespace, header
+            )
         if len(read) > 1:
             raise NotCovered(f"the formula's {term.name()} mixes columns")
         bare = term.name() in header and layout.factor_infos[term.factors[0]].type == "numerical"
@@ -100,8 +115,8 @@ def _formula_design(results: Any, header: list[Any]) -> _Design:
 
 
 def _design(results: Any, handed: Any) -> _Design:
-    header = list(pd.DataFrame(handed).columns)
-    if getattr(results.model, "formula", None) is not None:
+    header = list(as_pandas(handed).columns)
+    if has_formula(results):
         return _formula_design(results, header)
     adapter, actions = adapter_of(results, None, header), [Action(place) for place in range(len(header))]
     if adapter.constant is not None:
@@ -126,6 +141,14 @@ def _mean(link: str, margin: Term) -> Term:
             return margin
         case "log":
             return exp(margin)
+        case "logc":
+            return rounded(constant(1) - exp(margin), DOUBLE)
+        case "sqrt":
+            return operation("power", margin, 2.0)
+        case "inversepower":
+            return constant(1) / margin
+        case "inversesquared":
+            return operation("power", margin, -0.5)
         case "logit":
             return rounded(operation("sigmoid", margin), DOUBLE)
         case "cloglog":
@@ -138,6 +161,14 @@ def _mean(link: str, margin: Term) -> Term:
     raise NotCovered(f"its {link} link can't be read")
 
 
+def _link_of(family: Any) -> str:
+    if {library_of(family), library_of(family.link)} != {"statsmodels"}:
+        raise NotCovered("its family or its link is your own class")
+    name = type(family.link).__name__.replace("_", "")
+    return _POWERS.get(family.link.power, name) if name.lower() == "power" else name
+
+
+_POWERS = {1: "identity", 0.5: "sqrt", -1: "inversepower", -2: "inversesquared"}
 _LINKS = {
     "Logit": "logit",
     "Probit": "probit",
@@ -145,17 +176,19 @@ _LINKS = {
     "OLS": "identity",
     "WLS": "identity",
     "GLS": "identity",
+    "GLSAR": "identity",
 }
 
 
 @reads("statsmodels", "BinaryResultsWrapper", "L1BinaryResultsWrapper", "GLMResultsWrapper")
+@reads("statsmodels", "OLSResults", "RegressionResults")  # as `get_robustcov_results` gives them
 @reads("statsmodels", "RegressionResultsWrapper", "PoissonResultsWrapper", "RegularizedResultsWrapper")
 def _results(results: Any, source: Source) -> Outputs:
     model = results.model
     name = type(model).__name__
     if not type(model).__module__.startswith("statsmodels.") or name not in (*_LINKS, "GLM"):
         raise NotCovered(f"statsmodels' {name} isn't one of the models that can be read")
-    link = type(model.family.link).__name__ if name == "GLM" else _LINKS[name]
+    link = _link_of(model.family) if name == "GLM" else _LINKS[name]
     margin = source.behind(_design(results, source.handed)).margin(
         linear_model(np.asarray(results.params), 0.0)
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..nesting import is_kind
 from acbfi.models.steps.actions import (
     NEAR_ZERO,
     Action,
@@ -110,7 +111,7 @@ def _wrapped(step: Any, route: Route, positions: dict[Any, int]) -> dict[Any, Ac
     if not type(inner).__module__.startswith("sklearn."):
         raise not_known(inner)
     actions = scikit_learn_actions(inner, route, len(variables))
-    if hasattr(inner, "get_support"):
+    if is_kind(inner, "sklearn", "SelectorMixin"):
         return {}
     names = inner.get_feature_names_out(variables) if type(inner).__name__ == "OneHotEncoder" else variables
     sources = dict(enumerate(positions[name] for name in variables))

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
+from ..nesting import is_kind
 from acbfi.models.steps.actions import (
     NEAR_ZERO,
     Action,
@@ -111,6 +112,6 @@ def scikit_learn_actions(step: Any, route: Route, width: int) -> list[Action]:
             return [curve(i) for i in range(width)]
         case "FunctionTransformer":
             return _function(step, width)
-    if hasattr(step, "get_support"):
+    if is_kind(step, "sklearn", "SelectorMixin"):
         return [Action(int(i)) for i in step.get_support(indices=True)]
     raise not_known(step)
