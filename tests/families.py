@@ -234,8 +234,8 @@ def statsmodels_formula(rng, X, y, text):
 def statsmodels_powers(rng, X, y, text):
     """The target hardly varies, so that the margin stays positive."""
     formula, links = "target ~ " + " + ".join(X.columns[X.notna().all()]), sm.families.links
-    gamma = sm.families.Gamma(pick(rng, None, links.Sqrt(), links.InverseSquared()))
-    return number_goal(rng, smf.glm(formula, X.assign(target=50 + y / np.std(y)), family=gamma).fit(), X)
+    kind = pick(rng, sm.families.Gamma(), sm.families.Poisson(links.Sqrt()), sm.families.InverseGaussian())
+    return number_goal(rng, smf.glm(formula, X.assign(target=50 + y / np.std(y)), family=kind).fit(), X)
 
 
 @family

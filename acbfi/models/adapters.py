@@ -184,19 +184,25 @@ def _check_formula(results: Any, header: list[Name]) -> None:
         raise ValueError(f"The model's formula reads {listing(absent)}, which the background lacks.")
 
 
-def _given_names(model: Any, width: int) -> list[str] | None:
+def _given_names(model: Any, width: int, header: list[Name]) -> list[str] | None:
     "The names of the `width` columns that `model` was fitted on, unless it made them up or has lost them."
     data = model.data
     if data.xnames is None:
         return None
     names = [str(name) for name in data.xnames][:width]  # some models list their other parameters too
     numbered = [name for name in names if name != "const"]
-    made_up = numbered == [f"x{i + 1}" for i in range(len(numbered))]
-    if data.orig_exog is None:
-        from_frame = is_kind(data, "statsmodels", "PandasData")
-    else:
-        from_frame = isinstance(data.orig_exog, pd.DataFrame | pd.Series)
-    return None if made_up and not from_frame else names
+    if numbered != [f"x{i + 1}" for i in range(len(numbered))]:
+        return names
+    if data.orig_exog is not None:
+        return names if isinstance(data.orig_exog, pd.DataFrame | pd.Series) else None
+    own = [name for name in header if name != "const"]
+    if is_kind(data, "statsmodels", "PandasData") and own != numbered and set(own) == set(numbered):
+        raise ValueError(
+            f"These results have lost their data, so it can't be told whether {listing(numbered)} are your columns' "
+            "names or ones that statsmodels made up. If they are yours, put the background's columns in that order. "
+            "If not, give them other names."
+        )
+    return None
 
 
 def _statsmodels(results: Any, header: list[Name]) -> Adapter:
@@ -209,9 +215,7 @@ def _statsmodels(results: Any, header: list[Name]) -> Adapter:
         return StatsmodelsResults(results)
     model, known = results.model, set(map(str, header))
     width = len(results.params) - getattr(model, "k_extra", 0) if model.exog is None else model.exog.shape[1]
-    names, place, constant = _given_names(model, width) or [], model.data.const_idx, None
-    if model.exog is None and not known & set(names):  # they may have been made up after all
-        names = []
+    names, place, constant = _given_names(model, width, header) or [], model.data.const_idx, None
     if place is not None and (names[place] not in known if names else len(header) < width):
         constant = int(place), 1.0 if model.exog is None else float(model.exog[0, place])
         names, width = names[:place] + names[place + 1 :], width - 1
