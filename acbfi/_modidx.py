@@ -3444,6 +3444,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'acbfi.table.schema.read_rows': ('internals/03_table/schema.html#read_rows', 'acbfi/table/schema.py'),
                                     'acbfi.table.schema.schema_of': ('internals/03_table/schema.html#schema_of', 'acbfi/table/schema.py')},
             'acbfi.table.ties': { 'acbfi.table.ties.Tie': ('internals/03_table/ties.html#tie', 'acbfi/table/ties.py'),
+                                  'acbfi.table.ties.Tie._beside_a_gap': ( 'internals/03_table/ties.html#tie._beside_a_gap',
+                                                                          'acbfi/table/ties.py'),
                                   'acbfi.table.ties.Tie.blocks': ('internals/03_table/ties.html#tie.blocks', 'acbfi/table/ties.py'),
                                   'acbfi.table.ties.Tie.name': ('internals/03_table/ties.html#tie.name', 'acbfi/table/ties.py'),
                                   'acbfi.table.ties.Tie.rules': ('internals/03_table/ties.html#tie.rules', 'acbfi/table/ties.py'),

@@ -18,7 +18,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
 from .._util.names import Name, listing
-from .._util.terms import Term, operation, reading
+from .._util.terms import Term, constant, folded, operation, reading
 from ..domain.domain import Domain
 from .columns import MAX_CATEGORIES, Numbers
 from .feature import Feature
@@ -30,6 +30,7 @@ _FALSE_ALARM = 0.001  # For the whole table
 _MOST_BROUGHT = 3
 _ROWS_PER_LABEL = 10
 _FIRST_ROWS = 32
+_MOST_BESIDE_A_GAP = 100  # With more labels, a column stays as it is where the other has a gap
 
 
 class _Labelled(NamedTuple):
@@ -38,6 +39,7 @@ class _Labelled(NamedTuple):
     position: int
     values: Floats  # Those that the background has, as they stand in the matrix
     ranks: Ints  # Each row's place in `values`, or -1 for a gap
+    counts: Ints  # Of each value
     most_brought: int
 
 
@@ -48,11 +50,11 @@ def _labelled(features: Sequence[Feature], X: Floats) -> Iterator[_Labelled]:
             continue
         cells = np.ascontiguousarray(X[:, j])
         known = ~np.isnan(cells) & ~np.isin(cells, feature.codes)
-        values = np.unique(cells[known])
+        values, counts = np.unique(cells[known], return_counts=True)
         if 2 <= len(values) <= MAX_CATEGORIES:
             ranks = np.where(known, np.searchsorted(values, cells), -1).astype(np.int16)
             most = 1 if numbers and profile.encoded is None else _MOST_BROUGHT
-            yield _Labelled(j, values, ranks, min(most, len(values) - 1))
+            yield _Labelled(j, values, ranks, counts, min(most, len(values) - 1))
 
 
 def _narrow_columns(
@@ -70,12 +72,10 @@ def _narrow_columns(
     return left
 
 
-def _brought(one: _Labelled, rows: Ints, other: _Labelled, limit: float) -> Flags | None:
+def _brought(rows: Ints, other: _Labelled, limit: float) -> Flags | None:
     "The labels of `other` that `rows` have, if that is a tie: the logarithm of its chance is below `limit`."
     size = len(other.values)
-    own, everyone = (
-        np.bincount(other.ranks[among] + 1, minlength=size + 1)[1:] for among in (rows, one.ranks >= 0)
-    )
+    own, everyone = np.bincount(other.ranks[rows] + 1, minlength=size + 1)[1:], other.counts
     brought, count = own > 0, int(np.count_nonzero(own))
     if not count or own.sum() < _ROWS_PER_LABEL * count or (own == 1).any():
         return None
@@ -90,7 +90,7 @@ def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict
     limit = math.log(_FALSE_ALARM / (_MOST_BROUGHT * sum(sizes) * (len(columns) - 1)))
     log_shares = np.full((len(columns), max(sizes) + 1), -np.inf)  # the last is for rows of nothing but gaps
     for k, column in enumerate(columns):
-        log_shares[k, : sizes[k]] = np.log(np.bincount(column.ranks + 1)[1:] / len(ranks))
+        log_shares[k, : sizes[k]] = np.log(column.counts / column.counts.sum())
     barred: dict[tuple[int, int], Flags] = {}
     for i, one in enumerate(columns):
         others = np.flatnonzero((moves | moves[i]) & (np.arange(len(columns)) != i))
@@ -101,7 +101,7 @@ def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict
             if len(rows) < _ROWS_PER_LABEL:
                 continue
             for k in _narrow_columns(ranks, rows, others, most, log_shares, limit).tolist():
-                if (brought := _brought(one, rows, columns[k], limit)) is not None:
+                if (brought := _brought(rows, columns[k], limit)) is not None:
                     a, b = sorted((i, k))
                     pairs = barred.setdefault((a, b), np.zeros((sizes[a], sizes[b]), dtype=bool))
                     (pairs if i == a else pairs.T)[label] |= ~brought
@@ -141,6 +141,8 @@ class Tie:
     columns: tuple[int, int]  # Their positions
     features: tuple[Feature, Feature]
     barred: Floats  # A row for each pair, as it stands in the matrix
+    values: tuple[Floats, Floats]  # All that each has in the background
+    width: int  # The number of features, which the key of a cell before the plan has added
 
     @cached_property
     def blocks(self) -> list[tuple[Sequence[float], Sequence[float]]]:
@@ -162,7 +164,21 @@ class Tie:
     @property
     def term(self) -> Term:
         "The whole rule, bound. Unlike `text`, it suits any names and labels, and any number of them."
-        return operation("not", operation("member", *map(reading, self.columns), value=self.barred))
+        whole = operation("not", operation("member", *map(reading, self.columns), value=self.barred))
+        return folded("default", [whole, self._beside_a_gap(0), self._beside_a_gap(1), constant(1)])
+
+    def _beside_a_gap(self, side: int) -> Term:
+        "Whether one feature's move keeps the tie, whichever of the labels that it allows now the other has."
+        j, own, other = self.columns[side], self.values[side], self.values[1 - side]
+        now, then = reading(self.width + j), reading(j)
+        if len(own) > _MOST_BESIDE_A_GAP:
+            return operation("equal", now, then)
+        barred = np.zeros((len(own), len(other)), dtype=bool)
+        barred[
+            np.searchsorted(own, self.barred[:, side]), np.searchsorted(other, self.barred[:, 1 - side])
+        ] = True
+        risky = own[np.argwhere(~barred @ barred.T)]
+        return operation("not", operation("member", now, then, value=risky))
 
     @property
     def name(self) -> str:
@@ -187,7 +203,8 @@ def find_ties(
     for a, b in _without_implied(barred, columns, moving):
         one, other, (firsts, seconds) = columns[a], columns[b], np.nonzero(barred[a, b])
         i, j = one.position, other.position
-        ties.append(Tie((i, j), (features[i], features[j]), np.c_[one.values[firsts], other.values[seconds]]))
+        pairs, values = np.c_[one.values[firsts], other.values[seconds]], (one.values, other.values)
+        ties.append(Tie((i, j), (features[i], features[j]), pairs, values, len(features)))
     return ties
 
 
