@@ -103,7 +103,7 @@ def _divide(a: Any, b: Any) -> tuple[float, float]:
 def _power(a: Any, b: Any) -> tuple[float, float]:
     if a.low < 0 and (b.low < b.high or a.high >= 0 and b.low < 0):
         return -np.inf, np.inf
-    base = a.low
+    base = a.low + 0.0  # which turns -0.0 into 0.0, so that its negative powers run off upward
     if base < 0 and b.low != np.rint(b.low):  # a root, which only what isn't negative has
         if a.high < 0:
             return np.inf, -np.inf

@@ -17,7 +17,7 @@ import pandas as pd
 from .._util.arrays import Flags, Floats
 from .._util.names import Name
 from .._util.text import joined
-from ..conditions import StatedCondition
+from ..conditions import Policy
 from .effects import Effects, scores_after
 from ..problem import Problem
 from ..table.feature import Feature
@@ -54,7 +54,7 @@ def helpful_ways(problem: Problem, X: Floats, effects: Effects) -> tuple[Floats,
     return ways, len(members)
 
 
-def _policy_ways(policy: StatedCondition, features: Features, X: Floats) -> dict[int, Floats]:
+def _policy_ways(policy: Policy, features: Features, X: Floats) -> dict[int, Floats]:
     "For each feature that `policy` reads, the way that brings each person nearer to meeting it."
     now, ways = policy.judge(features.schema, X, X).progress, {}
     for j in policy.reads:
@@ -105,7 +105,7 @@ class Reasons:
 
     features: Features
     value_of: tuple[Callable[[float], Any], ...]  # By feature, with any labels that are new in `X`
-    policies: tuple[StatedCondition, ...]
+    policies: tuple[Policy, ...]
     below_a_lever: frozenset[int]
     X: Floats
     scores: Floats
@@ -114,7 +114,7 @@ class Reasons:
     ways: Floats
 
     @cached_property
-    def _failures(self) -> list[tuple[StatedCondition, Flags, dict[int, Floats]]]:
+    def _failures(self) -> list[tuple[Policy, Flags, dict[int, Floats]]]:
         schema, X = self.features.schema, self.X
         return [(p, ~p.judge(schema, X, X).met, _policy_ways(p, self.features, X)) for p in self.policies]
 
@@ -194,7 +194,7 @@ def _may_move(features: Features, j: int, now: float, way: float) -> bool:
 def reasons_of(
     problem: Problem, X: Floats, scores: Floats, accepted: Flags, main_effects: Floats, ways: Floats
 ) -> Reasons:
-    policies = tuple(each for each in problem.of_kind("policy") if isinstance(each, StatedCondition))
+    policies = tuple(each for each in problem.of_kind("policy") if isinstance(each, Policy))
     value_of = tuple(column.value for column in problem.schema.columns)
     return Reasons(
         problem.features, value_of, policies, _below_a_lever(problem), X, scores, accepted, main_effects, ways

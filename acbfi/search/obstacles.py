@@ -85,9 +85,9 @@ def _blame(problem: Problem, plans: ResultArrays) -> list[str]:
                 f"the {'step' if features.each[j].step else 'values'} of {features.quoted_name(j)}"
             )
             sentences[i] += _assumed_values(features.each[j])
-    for i in range(len(X)) if problem.tolerance else ():
-        if fragile[i] or not names[i]:
-            names[i].append(f"the tolerance for overshooting (tolerance={problem.tolerance:g})")
+    for k, own in enumerate(names if problem.tolerance else ()):
+        if fragile[k] or not own:
+            own.append(f"the tolerance for overshooting (tolerance={problem.tolerance:g})")
     return [
         " ".join([f"The goal could be met but for {joined(own)}.", *more]) if own else ""
         for own, more in zip(names, sentences, strict=True)
