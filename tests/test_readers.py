@@ -12,7 +12,7 @@ from catboost import CatBoostClassifier
 from families import FAMILIES
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 from test_exactness import check_against_brute_force, make_world
 
 from acbfi import Domain, Explainer
@@ -140,3 +140,16 @@ def test_statsmodels_columns_keep_their_places(named, removed):
         results.remove_data()
     explainer = Explainer(results, X, Domain(mutable=["pay"]), desired=1)
     check_least_pay(explainer, X[:1], lambda rows: results.predict(np.c_[np.ones(len(rows)), rows]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("loss", ["log_loss", "modified_huber"])
+def test_shares_that_all_vanish(loss, dtype):
+    X, y = loans()
+    X, y = (X * [1, 30, 30]).astype(dtype), y + (X.debt > 0)
+    model = SGDClassifier(loss, random_state=0).fit(X, y)
+    assert (model.decision_function(X).max(axis=1) < -1000).any()
+    explainer = Explainer(model, X, Domain(mutable=["pay"]), desired=2, threshold=0.3)
+    (copy,), met = explainer._problem.copies, model.predict_proba(X)[:, 2] >= 0.3
+    accepted, refused = surely(copy, X.to_numpy(float))
+    assert met[accepted].all() and not met[refused].any() and (accepted | refused).any()

@@ -36,7 +36,7 @@ def _category_places(estimator: Any) -> list[int]:
     if is_kind(estimator, "sklearn", "_BaseEncoder", "CategoricalNB"):
         return list(range(getattr(estimator, "n_features_in_", 0)))
     if is_kind(estimator, "sklearn", "BaseHistGradientBoosting"):
-        return np.flatnonzero(getattr(estimator, "is_categorical_", None)).tolist()
+        return np.flatnonzero(getattr(estimator, "is_categorical_", False)).tolist()
     if is_kind(estimator, "lightgbm", "Booster"):
         return _lightgbm_places(estimator)
     if is_kind(estimator, "xgboost", "Booster"):

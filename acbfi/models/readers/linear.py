@@ -24,7 +24,7 @@ from acbfi.models.outputs import (
     softmax,
     two_classes,
 )
-from ..parsed import IDENTITY, Link, ParsedModel, linear_model
+from ..parsed import IDENTITY, SINGLE, Link, ParsedModel, linear_model
 from . import reads
 
 # %% ../../../nbs/internals/04_models/18_readers/02_linear.ipynb #fc148b96
@@ -73,6 +73,8 @@ def _one_class(estimator: Any, source: Source) -> Outputs:
 
 
 def _one_against_the_rest(signs: Outputs, shares: Sequence[Term]) -> Outputs:
+    if shares[1:] and signs.precision == SINGLE:  # a share this small underflows, and all of them may
+        shares = [rounded(share, float(np.finfo(np.float32).tiny)) for share in shares]
     own = (
         normalised(shares, signs.precision)
         if shares[1:]
