@@ -148,6 +148,7 @@ def test_shares_that_all_vanish(loss, dtype):
     X, y = loans()
     X, y = (X * [1, 30, 30]).astype(dtype), y + (X.debt > 0)
     model = SGDClassifier(loss, random_state=0).fit(X, y)
+    model.intercept_ -= np.median(model.decision_function(X).max(axis=1))
     assert (model.decision_function(X).max(axis=1) < -1000).any()
     explainer = Explainer(model, X, Domain(mutable=["pay"]), desired=2, threshold=0.3)
     (copy,), met = explainer._problem.copies, model.predict_proba(X)[:, 2] >= 0.3
