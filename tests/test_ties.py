@@ -107,6 +107,21 @@ def test_a_tie_is_shown_named_and_overridden():
         Explainer(model, X, replace(domain, untied=["internt"]), desired=0)
 
 
+def test_the_override_that_a_message_names_is_enough():
+    X, _ = customers()
+    row = {"internet": "dsl", "security": "no", "backup": "no", "contract": "monthly"}
+
+    def plan(**said):
+        domain = Domain(immutable=[], **said)
+        explainer = Explainer(
+            lambda rows: (rows.backup == "n/a") * 1.0, X, domain, desired=(1, None), max_levers=1
+        )
+        return explainer.prescribe(row)
+
+    assert "Domain(untied=['internet', 'backup'])" in plan().message
+    assert plan(untied=["internet", "backup"]).actions == {"backup": "n/a"}
+
+
 @pytest.mark.parametrize("internet", ["satellite", None])
 def test_a_new_label_or_a_gap_freezes_nobody(internet):
     X, _ = customers()

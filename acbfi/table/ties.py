@@ -113,7 +113,11 @@ def _without_implied(
 ) -> Iterator[tuple[int, int]]:
     allowed = defaultdict[int, dict[int, Flags]](dict)  # by two columns, the pairs of labels that are left
     complete = [bool((column.ranks >= 0).all()) for column in columns]
-    for a, b in sorted(barred, key=lambda pair: (all(columns[k].position in moving for k in pair), pair)):
+
+    def turn(pair: tuple[int, int]) -> tuple[bool, float, tuple[int, int]]:
+        return all(columns[k].position in moving for k in pair), -float(barred[pair].mean()), pair
+
+    for a, b in sorted(barred, key=turn):
         links = (k for k in allowed[a] if k in allowed[b] and complete[k])
         if all((allowed[a][k] @ allowed[k][b])[barred[a, b]].any() for k in links):
             allowed[a][b], allowed[b][a] = ~barred[a, b], ~barred[a, b].T
@@ -187,9 +191,9 @@ class Tie:
     @property
     def sentence(self) -> str:
         "What a message calls it, with its override."
-        one, other = self.features
-        freed = other if one.role == "immutable" else one
-        return f"{self.name} (seen in the background; Domain(untied=[{freed.name!r}]) overrides it)"
+        # Both, since a tie that this one implies comes back if only the link is untied
+        freed = [feature.name for feature in self.features if feature.role != "immutable"]
+        return f"{self.name} (from the data; Domain(untied={freed}) overrides it)"
 
 
 def find_ties(
