@@ -82,3 +82,34 @@ def test_verify_says_what_a_records_actions_dont_give(tmp_path, edit, named):
     path.write_text("\n".join([header, json.dumps(json.loads(first) | edit), *rest]))
     checked = explainer.verify(Plans.load(path))
     assert checked.mismatch.tolist() == [f"Its actions don't give the stored {named}.", "", "", ""]
+
+
+def test_the_widget_mends_a_broken_rule_that_a_locked_action_makes_worse():
+    X = pd.DataFrame({"a": range(30), "b": range(30)})
+    domain = Domain(immutable=[], rules=["a + b <= 10"])
+    widget = Explainer(lambda rows: rows.a, X, domain, desired=(8, None)).explore({"a": 5, "b": 10})
+    widget.controls["a"].value, widget.locks["a"].value = 9, True
+    assert "break the rule" in widget.readout.value
+    widget.best.click()
+    assert widget.actions == {"a": 9, "b": 6}
+
+
+def test_the_widget_keeps_to_a_bound_on_a_formula():
+    X = pd.DataFrame({"a": range(30), "b": range(29, -1, -1), "gap": range(-29, 30, 2)})
+    domain = Domain(immutable=[], formulas={"gap": "a - b"}, levers={"gap": Lever(high=2)})
+    widget = Explainer(lambda rows: rows.a, X, domain, desired=(8, None)).explore({"a": 1, "b": 1, "gap": 0})
+    widget.controls["a"].value, widget.locks["a"].value = 9, True
+    assert "upper bound" in widget.readout.value
+    widget.best.click()
+    assert widget.actions == {"a": 9, "b": 7}
+
+
+def test_the_widget_shows_a_lever_that_is_held():
+    X = pd.DataFrame({"a": range(21), "b": range(20, -1, -1)})
+    domain = Domain([("a", "b")], [], levers={"b": Lever("up")})
+    explainer = Explainer(lambda rows: np.minimum(rows.a - 5, rows.b - 20), X, domain, desired=(0, None))
+    widget = explainer.explore({"a": 0, "b": 20})
+    widget.best.click()
+    assert widget.actions == {"a": 5, "b": 20} and "holds b where it is" in widget.readout.value
+    widget.controls["a"].value = 3
+    assert widget.actions == {"a": 3}

@@ -20,6 +20,7 @@ RULES = {
     "a == before(a) or month >= 3": lambda a, b, month, a0, b0: a == a0 or month >= 3,
     "b == before(b) or month >= 4": lambda a, b, month, a0, b0: b == b0 or month >= 4,
     "a == before(a) or abs(a - before(a)) >= 2": lambda a, b, month, a0, b0: a == a0 or abs(a - a0) >= 2,
+    "a + b <= 8": lambda a, b, month, a0, b0: a + b <= 8,
     "a <= before(a) + 3": lambda a, b, month, a0, b0: a <= a0 + 3,
     "a + b != before(a) + before(b) + 2": lambda a, b, month, a0, b0: a + b != a0 + b0 + 2,
     "b - before(b) <= month - 1 or month == 0": lambda a, b, month, a0, b0: b - b0 <= month - 1 or month == 0,
@@ -57,6 +58,14 @@ class Simulation:
             if 0 <= (new := value + side * units) <= TOP and not (k and new in self.codes):
                 yield new, rest
 
+    def lawful(self, a, b, month, a0, b0):
+        "The one rule that can be broken today may then be no worse than by waiting."
+        waiting = min(max(a0 + self.drift * month, 0), TOP) + b0
+        return all(
+            RULES[rule](a, b, month, a0, b0) or not RULES[rule](a0, b0, 0, a0, b0) and a + b <= waiting
+            for rule in self.rules
+        )
+
     def reachable(self, a0, b0, only=None):
         "By period: every row that some way of moving can be at. `only` holds the way to some rows."
         found = [set() for _ in range(PERIODS + 1)]
@@ -72,7 +81,7 @@ class Simulation:
                         new for a, b in states for new in itertools.product(options[0][a], options[1][b])
                     }
                 rows = {(a, b) for (a, _), (b, _) in states}
-                rows = {row for row in rows if all(RULES[rule](*row, month, a0, b0) for rule in self.rules)}
+                rows = {row for row in rows if self.lawful(*row, month, a0, b0)}
                 rows &= rows if only is None else {only[month]}
                 states = {(a, b) for a, b in states if (a[0], b[0]) in rows}
                 found[month] |= rows
@@ -211,6 +220,35 @@ def test_an_action_against_the_graph_keeps_its_pace():
     own = schedule.steps.b + schedule.steps.a - 95
     assert own[0] == 0 and own.diff()[1:].between(0, 2).all()
     assert "Raise b to 80, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
+
+
+def test_a_schedule_may_hold_a_lever_where_it_is():
+    X = pd.DataFrame(itertools.product(range(21), repeat=2), columns=["a", "b"])
+    levers = {"a": Lever("up", per_period=5), "b": Lever("up", per_period=1)}
+    domain = Domain([("a", "b")], [], levers=levers, mechanisms={"b": lambda rows: -rows.a})
+    schedule = tree_for(X, (X.a >= 10) & (X.b == 20), domain).schedule({"a": 0, "b": 20})
+    assert (schedule.status, schedule.periods, schedule.plan.actions) == ("optimal", 10, {"a": 10, "b": 20})
+    assert schedule.steps.b.eq(20).all() and "Hold b at 20, making up 1 each period" in schedule.message
+
+
+def test_a_bound_on_a_formula_holds_at_every_step():
+    X = pd.DataFrame(itertools.product(range(1, 21), repeat=2), columns=["debt", "pay"]).eval(
+        "ratio = debt / pay"
+    )
+    levers = {"debt": Lever(per_period=4), "pay": Lever(per_period=1), "ratio": Lever(high=1)}
+    domain = Domain(mutable=["debt", "pay"], levers=levers, formulas={"ratio": "debt / pay"})
+    steps = tree_for(X, X.debt >= 12, domain).schedule({"debt": 4, "pay": 5, "ratio": 0.8}).steps
+    assert len(steps) == 8 and steps.ratio.equals(steps.debt / steps.pay) and steps.ratio.max() <= 1
+
+
+def test_a_rule_that_reads_a_gap_holds_a_lever_back():
+    X = pd.DataFrame(itertools.product(range(10), [0, 1, np.nan]), columns=["dose", "pregnant"])
+    domain = Domain(
+        mutable=["dose"], levers={"dose": Lever(per_period=1)}, rules=["dose <= 2 or pregnant == 0"]
+    )
+    explainer = tree_for(X, X.dose >= 5, domain)
+    assert explainer.schedule({"dose": 0, "pregnant": 0}).periods == 5
+    assert explainer.schedule({"dose": 0, "pregnant": np.nan}).status == "infeasible"
 
 
 @pytest.mark.parametrize("name", ["diabetes", "german_credit"])

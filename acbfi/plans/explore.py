@@ -117,6 +117,7 @@ class Exploration(ipywidgets.VBox):  # type: ignore[misc]
 
     def _on_move(self, _: Any) -> None:
         if not self._moving:
+            self._actions = np.full(len(self._x), np.nan)
             for j, row in self._rows.items():
                 self._actions[j] = np.nan if row.value == self._x[j] else row.value
             self._show()

@@ -14,7 +14,6 @@ import numpy as np
 from .._util.arrays import Floats
 from ..problem import Problem
 from ..search.results import LabelledResults
-from ..search.timeline import left_at
 
 # %% ../../nbs/internals/09_plans/00_origins.ipynb #55f78a7e
 @dataclass(frozen=True, eq=False)
@@ -44,7 +43,8 @@ def with_origins(
         return labelled
     results, starts = labelled.results, labelled.results.before
     if problem.propagator.followers[results.acted.any(axis=0)].any():
-        starts = left_at(problem, results.before, np.where(results.acted, results.after, np.nan))
+        actions = np.where(results.acted, results.after, np.nan)
+        starts = np.where(results.acted, problem.propagator.left_at(starts, actions, problem.schema), starts)
     elif today is None:
         return labelled
     today = results.before if today is None else np.broadcast_to(today, starts.shape)

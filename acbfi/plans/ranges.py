@@ -16,7 +16,6 @@ from ..domain.lever import Lever
 from ..problem import Problem
 from ..search.checkers import Box, BoxChecker, Prover, Sampler, can_prove, corners_of
 from ..search.overshoots import overshoot_boxes
-from ..search.timeline import left_at
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/09_plans/01_ranges.ipynb #d15a7e2a
@@ -31,7 +30,10 @@ class Ranges(NamedTuple):
 
 def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floats, Floats]:
     "The allowed values below the action on `j` and above it, nearest first, as far as any that isn't allowed."
-    feature, start = problem.features.each[j], left_at(problem, x[None], actions[None])[0, j]
+    feature, start = (
+        problem.features.each[j],
+        problem.propagator.left_at(x[None], actions[None], problem.schema)[0, j],
+    )
     values = np.concatenate([*problem.features.moves(j, x[j]), np.intersect1d(feature.grid, x[j])])
     barred = np.array([*feature.codes, start, *([x[j]] if feature.lever.min_change else [])])
     if feature.lever.min_change and actions[j] == x[j]:

@@ -13,8 +13,10 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
+from .._util.terms import operation, reading
 from .._util.text import brief, counted, html, joined
-from ..conditions import Condition, StatedCondition
+from ..conditions import Policy
+from ..domain.lever import Lever
 from .score_picture import Picture, score_picture
 from ..problem import Problem
 from ..search.acceptance import Assessment, assess
@@ -67,32 +69,24 @@ def readout(problem: Problem, x: Floats, score_now: float, actions: Floats) -> t
         f"{verdict}: {words.score_name(problem.goal)} is {words.score(problem.goal, score)}.",
         f"Cost: {brief(cost, 3)}." if np.isfinite(cost) else "It isn't allowed.",
         *_problems(assessed),
+        *(f"It holds {words.name(name)} where it is." for name in problem.schema.values(x, actions == x)),
     ]
     followers = _followers(assessed)
     picture = score_picture(problem, {"Now": score_now, "With these changes": score})
     return picture, html(*lines, *([followers] if len(followers) else []))
 
 # %% ../../nbs/internals/09_plans/14_trying.ipynb #be1904e8
-def _looking_back(condition: Condition, problem: Problem, x: Floats, start: Floats) -> Condition:
-    if not isinstance(condition, StatedCondition):
-        return condition
-    holds = condition.judge(problem.schema, x[None], start[None]).met[0]
-    return replace(condition, today=x, kind=condition.kind if holds else "policy")
-
-
-def _after_taking(problem: Problem, x: Floats, taken: Floats) -> tuple[Problem, Floats]:
-    "The problem that is left once the actions `taken` are done, and the row that it starts from."
-    start, done = problem.apply(x[None], taken[None])[0][0], ~np.isnan(taken)
-    each = [
-        replace(f, role="immutable") if held else f
-        for f, held in zip(problem.features.each, done, strict=True)
-    ]
-    return replace(
-        problem,
-        conditions=tuple(_looking_back(condition, problem, x, start) for condition in problem.conditions),
-        propagator=replace(problem.propagator, features=replace(problem.features, each=tuple(each))),
-        max_levers=problem.max_levers - int(done.sum()),
-    ), start
+def _requiring(problem: Problem, taken: Floats) -> Problem:
+    "`problem`, in which every plan has the actions `taken`."
+    levers, policies = {}, []
+    for j in np.flatnonzero(~np.isnan(taken)).tolist():
+        column = problem.schema.columns[j]
+        levers[column.name] = Lever(values=[column.value(taken[j])])
+        policies.append(
+            Policy("lock", str(column.name), operation("equal", reading(j), taken[j]), problem.features)
+        )
+    problem = problem.limited((), levers)
+    return replace(problem, conditions=(*problem.conditions, *policies))
 
 
 def _holds(problem: Problem, x: Floats, actions: Floats) -> bool:
@@ -114,9 +108,8 @@ def best_from_rest(
             None,
             f"A plan may have {counted(problem.max_levers, 'action')}, and the locked ones leave none.",
         )
-    rest = problem.limited([problem.schema.names[j] for j in locked], {})
-    rest, start = _after_taking(rest, x, taken) if count else (rest, x)
-    results = solve(rest, start[None], explain=False)
+    rest = problem.limited([problem.schema.names[j] for j in locked if np.isnan(taken[j])], {})
+    results = solve(_requiring(rest, taken) if count else rest, x[None], explain=False)
     whole = np.where(results.acted[0], results.after[0], taken)
     if results.success[0] and _holds(problem, x, whole):
         proved = results.status[0] == Status.optimal and not count

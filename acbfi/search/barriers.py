@@ -34,11 +34,13 @@ def _rules_on(timeline: Timeline, j: int) -> Callable[[int, Floats, Floats], Fla
         return None
     programs, least, free = compile_terms(terms), np.column_stack(levels), problem.propagator.followers.copy()
     free[problem.features.levers] = True
+    known = problem.features.without_codes(rows)
+    free &= ~np.isnan(known[0])
 
     def may_hold(period: int, near: Floats, far: Floats) -> Flags:
-        lows, highs = (
-            np.tile(np.where(free, side * _ANYWHERE, rows[period]), (len(near), 1)) for side in SIDES
-        )
+        # A rule reads the row after the plan, and then the row with no plan.
+        ends = (np.append(np.where(free, side * _ANYWHERE, rows[period]), known[period]) for side in SIDES)
+        lows, highs = (np.tile(end, (len(near), 1)) for end in ends)
         lows[:, j], highs[:, j] = np.minimum(near, far), np.maximum(near, far)
         return np.asarray(~(bounds(programs, lows, highs)[1] < least[period]).any(axis=1))
 

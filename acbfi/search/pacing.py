@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
-from .timeline import ROUNDING, Timeline, before_codes, is_whole, left_at
+from .timeline import ROUNDING, Timeline, before_codes, is_whole
 from ..table.columns import Numbers
 from ..table.feature import Feature
 
@@ -32,7 +32,8 @@ class _Lever(NamedTuple):
 def _levers_of(timeline: Timeline, period: int, actions: Floats) -> list[_Lever]:
     "Parents first."
     problem, levers = timeline.problem, []
-    starts = left_at(problem, timeline.rows[[period]], actions[None])[0] + timeline.skipped[period]
+    starts = problem.propagator.left_at(timeline.rows[[period]], actions[None], problem.schema)[0]
+    starts += timeline.skipped[period]
     for j in problem.propagator.order[~np.isnan(actions[problem.propagator.order])].tolist():
         sign, distance = 1.0 if actions[j] >= starts[j] else -1.0, abs(actions[j] - starts[j])
         distance = distance if problem.features.each[j].ranked else 1.0
@@ -299,9 +300,10 @@ def path_to(timeline: Timeline, period: int, actions: Floats, work: Work) -> tup
 
 def effort(timeline: Timeline, path: Floats, j: int) -> Floats:
     "By period: how far the actions on lever `j` have moved it in all, on `path`."
+    problem, periods = timeline.problem, slice(len(path))
     starts = (
-        left_at(timeline.problem, timeline.rows[: len(path)], path)[:, j] + timeline.skipped[: len(path), j]
-    )
+        problem.propagator.left_at(timeline.rows[periods], path, problem.schema) + timeline.skipped[periods]
+    )[:, j]
     progress = np.nan_to_num(np.abs(path[:, j] - starts))
     lost = timeline.lost(j, np.sign(path[-1, j] - starts[-1]))[1 : len(path)]
     return np.asarray(progress + np.append(0, np.minimum(lost, progress[:-1])).cumsum())
