@@ -143,6 +143,12 @@ def _pace(wording: ScheduleWording, change: Change) -> str:
                 return f", by {about}{words.value(name, rounded, exact=True)} each {unit}"
             if len(stages) > _MOST_STAGES:
                 return f", evenly over {wording.duration}"
+        moves = np.diff(progress, prepend=0)[stages[0] + 1 : stages[-1] + 1]
+        stands = len(set(targets[stages].tolist())) < len(stages)  # it only makes up for drift or the graph
+        if (stands or len(stages) > _MOST_STAGES) and np.ptp(moves) <= _EVEN * moves.max():
+            amount = words.value(name, float(brief(float(moves.max()), 3)), exact=True)
+            return f", by up to {amount} each {unit} from {unit} {stages[0]} to {unit} {stages[-1]}"
+    stages = [period for k, period in enumerate(stages) if not k or targets[period] != targets[stages[k - 1]]]
     if len(stages) > _MOST_STAGES:
         return f", in {len(stages)} stages"
     reached = [f"{words.value(name, column.value(targets[period]))} {when[period]}" for period in stages]

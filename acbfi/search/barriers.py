@@ -32,10 +32,12 @@ def _rules_on(timeline: Timeline, j: int) -> Callable[[int, Floats, Floats], Fla
                 levels.append(level)
     if not terms:
         return None
-    programs, least, free = compile_terms(terms), np.column_stack(levels), problem.propagator.followers.copy()
-    free[problem.features.levers] = True
-    known = problem.features.without_codes(rows)
-    free &= ~np.isnan(known[0])
+    programs, least, known = (
+        compile_terms(terms),
+        np.column_stack(levels),
+        problem.features.without_codes(rows),
+    )
+    free = timeline.movable & ~np.isnan(known[0])
 
     def may_hold(period: int, near: Floats, far: Floats) -> Flags:
         # A rule reads the row after the plan, and then the row with no plan.

@@ -285,7 +285,7 @@ def _progress(journey: _Journey, work: Work) -> tuple[Floats | None, bool]:
         if math.prod(map(len, stops)) <= _MOST_STATES:
             plain = np.column_stack([own[0] for own in paces])
             path, finished = _search_paths(journey, dict(zip(bound, stops, strict=True)), plain, work)
-            return path, finished and all(complete) and not journey.worn_down.any()
+            return path, finished and all(complete)
     return None, False
 
 
@@ -295,6 +295,8 @@ def path_to(timeline: Timeline, period: int, actions: Floats, work: Work) -> tup
         return None, True
     journey = _Journey(timeline, period, actions, _levers_of(timeline, period, actions))
     progress, considered_all = _progress(journey, work)
+    # Where a bound absorbs drift, a move on the way can leave no trace in the plan. Those aren't searched.
+    considered_all &= progress is not None or not timeline.absorbed[: period + 1, timeline.movable].any()
     return None if progress is None else journey.actions(np.arange(period + 1), progress), considered_all
 
 

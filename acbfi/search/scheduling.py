@@ -135,7 +135,7 @@ def period_plans(timeline: Timeline, until_first: bool, barriers_known: bool = F
             if not barriers_known and (barred := with_barriers(timeline)) is not timeline:
                 plans = period_plans(barred, until_first, barriers_known=True)
                 if plans.path is None and _in_reach(timeline, period, cheapest):
-                    plans.results.note[-1] = plans.results.note[-1] or NO_PATH
+                    plans.results.note[period] = NO_PATH
                 return plans
             barriers_known = True
             answer, path = _next_with_path(timeline, period, cheapest, proved, work)

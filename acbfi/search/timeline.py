@@ -112,6 +112,12 @@ class Timeline:
         "The levers that have a pace."
         return [j for j in self.problem.features.levers if np.isfinite(self.rates[j])]
 
+    @cached_property
+    def movable(self) -> Flags:
+        "The features that some plan can move."
+        levers = np.isin(np.arange(self.rows.shape[1]), self.problem.features.levers)
+        return np.asarray(levers | self.problem.propagator.followers)
+
     def lost(self, j: int, side: float) -> Floats:
         "By period: what drift takes from lever `j`'s progress toward `side`."
         return np.maximum(side * self.absorbed[:, j], 0)
