@@ -146,8 +146,8 @@ def _pace(wording: ScheduleWording, change: Change) -> str:
         moves = np.diff(progress, prepend=0)[stages[0] + 1 : stages[-1] + 1]
         stands = len(set(targets[stages].tolist())) < len(stages)  # it only makes up for drift or the graph
         if (stands or len(stages) > _MOST_STAGES) and np.ptp(moves) <= _EVEN * moves.max():
-            amount = words.value(name, float(brief(float(moves.max()), 3)), exact=True)
-            return f", by up to {amount} each {unit} from {unit} {stages[0]} to {unit} {stages[-1]}"
+            most = words.value(name, float(brief(float(moves.max()), 3)), exact=True)
+            return f", by up to {most} each {unit} from {unit} {stages[0]} to {unit} {stages[-1]}"
     stages = [period for k, period in enumerate(stages) if not k or targets[period] != targets[stages[k - 1]]]
     if len(stages) > _MOST_STAGES:
         return f", in {len(stages)} stages"

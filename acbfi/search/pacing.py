@@ -46,7 +46,7 @@ def _levers_of(timeline: Timeline, period: int, actions: Floats) -> list[_Lever]
 def _waits_at_codes(feature: Feature, rate: float) -> bool:
     "Whether it is too slow to get over its special codes in one period, so that the move has to build up."
     in_a_row = 1 + np.count_nonzero(np.diff(np.sort(feature.codes)) == 1)
-    return bool(feature.codes) and is_whole(feature) and rate < in_a_row + 1
+    return bool(feature.codes and is_whole(feature) and rate < in_a_row + 1)
 
 
 def _shown(feature: Feature, lever: _Lever, starts: Floats, progress: Floats) -> Floats:

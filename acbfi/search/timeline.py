@@ -64,7 +64,7 @@ def _own_drift(feature: Feature, starts: Floats, rate: float) -> tuple[Floats, F
     values = feature.column.nearest(_tidy(np.clip(starts + change, low, high)))
     back = before_codes(feature, values, np.sign(rate))
     back = np.clip(back, np.minimum(starts, values), np.maximum(starts, values))
-    return change, values, feature.column.nearest(back)
+    return np.asarray(change), values, feature.column.nearest(back)
 
 
 def _drifted(
@@ -75,7 +75,7 @@ def _drifted(
     features, A, rows, costs = problem.features, np.full(X.shape, np.nan), X, np.zeros(X.shape)
     rates = {problem.schema.own_position(name): rate for name, rate in drift.items()}
     stopped, skipped = np.zeros((2, *X.shape))
-    moving = problem.propagator.reaches[list(rates)].any(axis=0)
+    moving = np.asarray(problem.propagator.reaches[list(rates)].any(axis=0))
     moving[list(rates)] = True
     for j in problem.propagator.order[moving[problem.propagator.order]].tolist():  # parents first
         feature, starts = features.each[j], features.without_codes(rows)[:, j]
