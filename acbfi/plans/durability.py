@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..models.goal import goal_of
-from ..models.meeting import model_of
+from ..models.own_rows import model_for
 from ..models.scoring import judge_rows
 from .collection import Plans, labelled_results
 from .plan import Plan
@@ -39,6 +39,6 @@ def durability(
     Y = labelled.results.after[labelled.results.success & labelled.results.acted.any(axis=1)]
     if not len(Y):
         return np.nan
-    sample = labelled.schema.frame(Y[:_TRIAL_ROWS])
-    verdicts = [judge_rows([model_of(model, goal, sample)], labelled.schema, Y)[0] for model in models]
+    met = [model_for(model, goal, labelled.schema, Y[:_TRIAL_ROWS]) for model in models]
+    verdicts = judge_rows(met, labelled.schema, Y)
     return float(np.mean([verdict.met for verdict in verdicts]))

@@ -43,6 +43,14 @@ def _version_1_bound(record: dict[str, Any], penalty: float) -> Any:
     return encode(np.inf) if record["status"] == "infeasible" else 0.0
 
 # %% ../../nbs/internals/09_plans/03_record_header.ipynb #33b12f6c
+def _original_json(cell: Any) -> Any:
+    return [encode(cell), cell.dtype.name] if isinstance(cell, np.number) else encode(cell)
+
+
+def _read_original(spec: Any) -> Any:
+    return np.dtype(spec[1]).type(spec[0]) if isinstance(spec, list) else decode(spec)
+
+
 def _column_json(column: Column, used: Floats) -> dict[str, Any]:
     name = {"name": encode(column.name)}
     if isinstance(column, Dummies):
@@ -56,7 +64,7 @@ def _column_json(column: Column, used: Floats) -> dict[str, Any]:
         spec["gap"] = column.gaps[0] if column.gaps else "nan"
     elif column.objects:
         originals = [
-            encode(column.originals[value]) for value in np.unique(used) if value in column.originals
+            _original_json(column.originals[value]) for value in np.unique(used) if value in column.originals
         ]
         spec |= {"objects": column.objects, "places": column.places, "originals": originals}
     if len(column.gaps) > 1 or is_marked(used).any() or isinstance(column, Numbers) and column.gaps:
@@ -84,7 +92,7 @@ def _read_column(spec: dict[str, Any]) -> Column:
         raise ValueError(f"{name!r} has an unknown kind of cell.")
     if "labels" in spec:
         return Categories(name, dtype, labels, (False,) * len(labels), gaps=gaps)
-    originals = {float(cell): cell for cell in map(decode, spec.get("originals", ()))}
+    originals = {float(cell): cell for cell in map(_read_original, spec.get("originals", ()))}
     return Numbers(name, dtype, gaps, spec.get("objects"), int(spec.get("places", 0)), originals)
 
 

@@ -136,7 +136,7 @@ def _values(column: Column, cells: list[Any]) -> Floats:
     values = np.array(cells, dtype=np.float64)
     if dict not in kinds and np.isinf(values).any():
         raise ValueError(f"{column.name!r} is too large for a float.")
-    return column.nearest(values) if column.storage == np.float32 else values
+    return column.nearest(values) if column.narrow else values
 
 
 def _field(records: list[Any], key: str, kind: type) -> list[Any]:

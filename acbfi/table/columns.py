@@ -106,6 +106,11 @@ class Numbers:
         return self.storage.kind in "iu"
 
     @cached_property
+    def narrow(self) -> bool:
+        "Whether it holds floats with fewer digits than the matrix's."
+        return self.storage.kind == "f" and self.storage.itemsize < 8
+
+    @cached_property
     def span(self) -> tuple[float, float]:
         "The least and greatest values that the dtype holds."
         if self._decimal is not None:
@@ -137,7 +142,7 @@ class Numbers:
             elif not isinstance(self.dtype, np.dtype):  # NumPy's floats come with their marks
                 mark(values, own, self.gaps[1:])
         column = self.with_originals(own) if self.objects else self
-        return (self.nearest(values) if self.storage == np.float32 else values), column
+        return (self.nearest(values) if self.narrow else values), column
 
     def _object(self, number: float) -> Any:
         if number in self.originals:
@@ -285,7 +290,8 @@ class Categories:
             dtype = pd.CategoricalDtype([*dtype.categories, *extra], dtype.ordered) if extra else dtype
         if dtype == np.object_:
             return labels.to_numpy()
-        for convert in (lambda: labels.astype(dtype), labels.infer_objects):
+        source = labels.infer_objects() if isinstance(dtype, pd.SparseDtype) else labels
+        for convert in (lambda: source.astype(dtype), labels.infer_objects):
             with suppress(TypeError, ValueError, OverflowError):
                 cast = convert()
                 if cast.notna().equals(there) and cast[there].tolist() == labels[there].tolist():
@@ -463,7 +469,7 @@ def _numbers_of(name: Name, cells: pd.Series, dtype: Any, kept: Any) -> Numbers:
 
 def column_of(name: Name, cells: pd.Series, order: Sequence[Any] | None = None, kept: Any = ()) -> Column:
     "The column object for the background's `cells`, of which the positions `kept` will be stored."
-    dtype = np.dtype(np.float32) if cells.dtype == np.float16 else cells.dtype
+    dtype = cells.dtype
     if order is None and _is_numeric(cells):
         return _numbers_of(name, cells, dtype, kept)
     try:

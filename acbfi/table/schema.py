@@ -289,6 +289,13 @@ def schema_of(
     if len(names) > MAX_FEATURES:
         raise ValueError(f"The background has {len(names):,} features; the limit is {MAX_FEATURES:,}.")
     orders = {name: lever.order for name, lever in domain.levers.items()}
+    # The graph's kernels can't round to float16.
+    halves = {
+        child
+        for _, child in domain.all_edges
+        if child in background and background[child].dtype == np.float16
+    }
+    background = background.astype(dict.fromkeys(halves, np.float32)) if halves else background
     columns: list[Column] = []
     for name in names:
         order = orders.get(name)
