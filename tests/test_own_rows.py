@@ -305,6 +305,18 @@ def test_sparse_dummies(dtype, people):
     assert model.predict(after).tolist() == [plan.success for plan in plans]
 
 
+@pytest.mark.parametrize("dtype", [object, pd.ArrowDtype(pa.decimal128(6, 2))])
+def test_decimals_follow_the_graph(dtype):
+    X = pd.DataFrame(
+        {"pay": [Decimal(k) for k in range(10, 40)], "tax": [Decimal(k) / 4 for k in range(10, 40)]}
+    )
+    X = X.astype(dtype)
+    domain = Domain([("pay", "tax")], mutable=["pay"], mechanisms={"tax": lambda rows: 0.25 * rows.pay})
+    plan = Explainer(lambda rows: rows.tax.astype(float), X, domain, desired=(5.2, None)).prescribe(X[:1])
+    assert plan.counterfactual.iloc[0].tolist() == [Decimal(21), Decimal("5.25")]
+    assert plan.counterfactual.dtypes.equals(X.dtypes)
+
+
 def test_a_kind_of_gap_that_the_background_lacks():
     X = pd.DataFrame({"pay": range(10, 40), "job": pd.Series(["a", "b", NAN] * 10, dtype=object)})
     model = lambda rows: rows.pay + [9 * (cell is None) for cell in rows.job]  # noqa: E731

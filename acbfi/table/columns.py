@@ -290,11 +290,10 @@ class Categories:
             dtype = pd.CategoricalDtype([*dtype.categories, *extra], dtype.ordered) if extra else dtype
         if dtype == np.object_:
             return labels.to_numpy()
-        source = labels.infer_objects() if isinstance(dtype, pd.SparseDtype) else labels
-        for convert in (lambda: source.astype(dtype), labels.infer_objects):
+        for convert in (lambda: labels.astype(dtype), labels.infer_objects):
             with suppress(TypeError, ValueError, OverflowError):
                 cast = convert()
-                if cast.notna().equals(there) and cast[there].tolist() == labels[there].tolist():
+                if np.array_equal(cast.notna(), there) and cast[there].tolist() == labels[there].tolist():
                     return cast.array
         return labels.to_numpy()
 

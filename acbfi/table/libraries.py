@@ -28,7 +28,7 @@ def _array(cells: pd.Series, kind: Any) -> Any:
     import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 
     if isinstance(cells.dtype, pd.CategoricalDtype) and pa.types.is_dictionary(kind):
-        codes, labels = cells.array.codes, pd.Series(cells.dtype.categories)  # type: ignore[attr-defined]
+        codes, labels = cells.array.codes, pd.Series(cells.dtype.categories)
         places = _array(pd.Series(pd.arrays.IntegerArray(codes, codes < 0)), kind.index_type)
         return pa.DictionaryArray.from_arrays(places, _array(labels, kind.value_type), ordered=kind.ordered)
     if isinstance(cells.dtype, np.dtype) and cells.dtype.kind == "f" and pa.types.is_floating(kind):

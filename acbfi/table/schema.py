@@ -198,9 +198,13 @@ class Schema:
         return values
 
     def select(self, positions: list[int]) -> "Schema":
-        "The schema of some features only."
+        "The schema of some features only, for a mechanism. That does arithmetic, so it gets floats for `Decimal`s."
         header = tuple(name for j in positions for name in self.header if self.positions[name] == j)
-        return Schema(tuple(self.columns[j] for j in positions), header)
+        columns = [self.columns[j] for j in positions]
+        for k, column in enumerate(columns):
+            if isinstance(column, Numbers) and column.objects == "decimal":
+                columns[k] = Numbers(column.name, np.dtype(np.float64))
+        return Schema(tuple(columns), header)
 
 # %% ../../nbs/internals/03_table/03_schema.ipynb #6835b611
 MAX_FEATURES = 1000
