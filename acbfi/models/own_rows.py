@@ -22,7 +22,7 @@ from .model import FORM, Form, Model
 from .nesting import library_of, parts_of, unwrap
 from ..table.columns import Numbers
 from ..table.libraries import Library
-from ..table.schema import Schema, read_rows
+from ..table.schema import Schema, read_rows, take_rows
 
 # %% ../../nbs/internals/04_models/06_own_rows.ipynb #25c56d8b
 def _needs_pandas(estimator: Any, library: Library) -> bool:
@@ -161,11 +161,11 @@ def check_own_rows(models: list[Model], schema: Schema, background: Any, frame: 
     "Refuse a model that tells our rows from those of `background`, which is `frame` in pandas."
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         places = _telling_rows(frame)
-        rows = read_rows(schema, frame.take(places))
+        rows = read_rows(schema, take_rows(frame, places))
         readable = ~np.isin(np.arange(len(places)), list(rows.faults))
         for model in models:
             chosen = readable & (model.gaps | ~np.isnan(rows.X).any(axis=1))
-            own, ours = frame.take(places[chosen]), rows.schema.frame(rows.X[chosen])
+            own, ours = take_rows(frame, places[chosen]), rows.schema.frame(rows.X[chosen])
             if (form := model.form) is not None:
                 if form.library is None or background is frame:
                     own = form(own)

@@ -20,7 +20,7 @@ from ..domain.domain import Domain
 from .binding import bind
 from .columns import Dummies
 from .features import Features, features_of
-from .schema import as_frame, check_width, read_rows, schema_of
+from .schema import as_frame, check_width, read_rows, schema_of, take_rows
 
 # %% ../../nbs/internals/03_table/10_background.ipynb #414f5c34
 SAMPLE = 5000  # Background rows kept after fitting
@@ -59,7 +59,7 @@ def read_background(
     "The features, the whole matrix with its special codes, and up to `SAMPLE` of its rows in random order."
     frame = as_frame(frame, "background")
     check_width(frame)  # before any work on each column
-    frame = frame.take(_content_order(frame))
+    frame = take_rows(frame, _content_order(frame))
     kept = np.random.RandomState(random_state).permutation(len(frame))[:SAMPLE]
     schema = schema_of(frame, domain, kept, categorical)
     X = read_rows(schema, frame).X  # an infinite cell is read as a gap
