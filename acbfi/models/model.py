@@ -17,6 +17,7 @@ from .._util.arrays import Flags, Floats, chunks, rows_in_budget
 from .._util.names import Name
 from .goal import Goal
 from ..table.libraries import Library
+from ..table.schema import take_rows
 
 # %% ../../nbs/internals/04_models/05_model.ipynb #b840aed4
 FORM = "acbfi.form"  # Its key in a trial frame's `attrs`
@@ -182,13 +183,13 @@ class Model(Caller):
             if self.output != "predict" and not (self.argmax_guaranteed if final else self.argmax_observed):
                 met = self.is_desired(self.predict(frame))
             elif final and (close := np.abs(lead) < self.tie_tolerance).any():
-                met[close] = self.is_desired(self.predict(frame[close]))
+                met[close] = self.is_desired(self.predict(take_rows(frame, np.flatnonzero(close))))
             verdict = verdict._replace(met=met & ~np.isnan(score))
         if final and self.unsteady is not None and len(frame) > 1:
             close = (np.abs(lead) < NEAR_TIE) & self.by_label
             for low, high in self.unsteady:
                 close |= (score >= low) & (score <= high)
             for i in np.flatnonzero(close):
-                for together, alone in zip(verdict, self.judge(frame.iloc[[i]]), strict=True):
+                for together, alone in zip(verdict, self.judge(frame.iloc[i : i + 1]), strict=True):
                     together[i] = alone[0]
         return verdict
