@@ -145,7 +145,8 @@ def test_every_kind_of_index(kind, simple, path):
 def test_dummies(dtype, drop_first, path):
     X = pd.get_dummies(pd.DataFrame({"x": [0, 1, 2], "job": list("abc")}), dtype=dtype, drop_first=drop_first)
     X = X[["job_c", "x", *X.columns[1:-1]]]
-    background = pd.concat([X] * 30)  # enough rows to show that the dummies go together
+    # Enough rows to show that the dummies go together, and that x isn't tied to them
+    background = pd.concat([X.assign(x=x) for x in range(3)] * 10)
     plans = Explainer(first_column, background, Domain(immutable=[]), desired=(1, None)).prescribe_many(X)
     assert reloaded(plans, path)[0].actions == {"job": "c"}
 
