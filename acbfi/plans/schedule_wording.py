@@ -160,7 +160,10 @@ def _paced_action(wording: ScheduleWording, change: Change, room: Room | None) -
     j = wording.timeline.problem.schema.position(name)
     value = wording.timeline.problem.schema.columns[j].value
     today, left = value(wording.results.before[0, j]), value(origins(labelled_results(wording.plan))[0][0, j])
-    follows = left != change.before
+    follows, timeline = left != change.before, wording.timeline
+    paced = [k for k in timeline.slow if wording.results.acted[-1, k]]
+    if room and change.after not in room.span and timeline.problem.propagator.reaches[j, paced].any():
+        room = None  # with less of this, the levers that it moves might not get there in time
     if today == change.before and not (follows and wording.last and j in wording.timeline.slow):
         phrase, pace = action_phrase(words, change, room), _pace(wording, change)
         return phrase + (pace if change.left_at is None or not pace.startswith(" ") else f",{pace}")
