@@ -977,8 +977,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'acbfi.models.model.Form': ('internals/04_models/model.html#form', 'acbfi/models/model.py'),
                                     'acbfi.models.model.Form.__call__': ( 'internals/04_models/model.html#form.__call__',
                                                                           'acbfi/models/model.py'),
-                                    'acbfi.models.model.Form.adapted': ( 'internals/04_models/model.html#form.adapted',
-                                                                         'acbfi/models/model.py'),
                                     'acbfi.models.model.Model': ('internals/04_models/model.html#model', 'acbfi/models/model.py'),
                                     'acbfi.models.model.Model.by_label': ( 'internals/04_models/model.html#model.by_label',
                                                                            'acbfi/models/model.py'),

@@ -19,6 +19,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
+from statsmodels.formula.api import logit
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever, Plans, durability, local_cbfi, make_challengers
@@ -239,6 +240,14 @@ def test_a_booster_that_was_trained_on_pandas_categories_takes_a_polars_backgrou
     plans = Explainer(model, pl.from_pandas(X), RAISE_PAY, desired=1).prescribe_many(pl.from_pandas(X[:20]))
     assert np.allclose([plan.score_before for plan in plans], model.predict_proba(X[:20])[:, 1])
     assert "Fatal" not in capfd.readouterr().err
+
+
+def test_a_formula_that_was_fitted_on_a_converted_polars_frame(people):
+    pay, group, y = people
+    X = pl.DataFrame({"pay": pay, "job": pl.Series(["dbca"[i] for i in group], dtype=pl.Categorical)})
+    fit = logit("y ~ pay + job", X.to_pandas().assign(y=y)).fit(disp=0)
+    plan = Explainer(fit, X, RAISE_PAY, desired=1).prescribe(X[3])
+    assert plan.score_before == pytest.approx(fit.predict(X.to_pandas())[3])
 
 
 def by_polars(rows):

@@ -31,15 +31,15 @@ class Form:
     to_pandas: bool = False  # It takes that library's tables only once they are converted
     floats: tuple[Name, ...] = ()  # Columns of `Decimal`s or other objects that it takes only as floats
 
-    def adapted(self, table: Any) -> Any:
-        "A table of the background's library, as the model takes it."
-        table = table.to_pandas() if self.to_pandas else table
+    def __call__(self, frame: pd.DataFrame) -> Any:
+        table = frame.copy(deep=False) if self.library is None else self.library.table(frame)
+        if self.to_pandas:
+            table = table.to_pandas()
+            for name in frame.select_dtypes("category"):  # polars would list only the labels in these rows
+                table[name] = frame[name].array
         for name in self.floats:
             table[name] = table[name].to_numpy(np.float64, na_value=np.nan)
         return table
-
-    def __call__(self, frame: pd.DataFrame) -> Any:
-        return self.adapted(frame.copy(deep=False) if self.library is None else self.library.table(frame))
 
 
 @dataclass(frozen=True, eq=False)

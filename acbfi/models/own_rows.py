@@ -167,10 +167,10 @@ def check_own_rows(models: list[Model], schema: Schema, background: Any, frame: 
             chosen = readable & (model.gaps | ~np.isnan(rows.X).any(axis=1))
             own, ours = take_rows(frame, places[chosen]), rows.schema.frame(rows.X[chosen])
             if (form := model.form) is not None:
-                if form.library is None or background is frame:
+                if form.library is None or form.to_pandas or background is frame:
                     own = form(own)
                 else:
-                    own = form.adapted(form.library.rows(background, places[chosen], schema.header))
+                    own = form.library.rows(background, places[chosen], schema.header)
                 ours = form(ours)
             if (answer := _answer(model, own)) is None or _agree(answer, _answer(model, ours)):
                 continue

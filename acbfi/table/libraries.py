@@ -111,10 +111,7 @@ def as_pandas(data: Any) -> Any:
     if not set(frame.columns) <= set(table.column_names):  # pandas' metadata gave them other names
         return frame
     for name in frame.columns:
-        cells = frame[name]
-        if (exact := _lossless(table[name], cells)) is not None:
+        if (exact := _lossless(table[name], frame[name])) is not None:
             frame[name] = exact
-        elif polars and isinstance(cells.dtype, pd.CategoricalDtype) and not cells.dtype.ordered:
-            frame[name] = cells.cat.reorder_categories(sorted(cells.cat.categories))  # not by the rows' order
     frame.attrs = {LIBRARY: Library("polars" if polars else "pyarrow", table.schema)}
     return frame
