@@ -1,4 +1,4 @@
-"""Schedules against a plain simulation, in which each period brings drift, then the graph, and then the person's moves."""
+"""Schedules against a plain simulation: each period brings drift, then the graph, then the moves."""
 
 import itertools
 import math
