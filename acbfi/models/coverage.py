@@ -72,7 +72,8 @@ class Coverage:
                 known &= understood
                 continue
             # A new label is understood if the steps make of it just what they make of a gap.
-            codes, which = np.unique(X[~understood, j], return_inverse=True)
+            bits, which = np.unique(X[~understood, j].view(np.int64), return_inverse=True)
+            codes = bits.view(np.float64)  # by their bits, so that each kind of gap is tried
             known[~understood] &= self._like_gap(schema, j, codes)[which]
         return known
 

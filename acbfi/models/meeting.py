@@ -131,7 +131,7 @@ def _caller_of(estimator: Any, goal: Goal | None, sample: pd.DataFrame) -> Calle
     adapter = adapter_of(estimator, goal, header)
     own = _own_columns(adapter, header)
     caller = Caller(estimator, adapter, None if own == header else own)
-    fullest = sample.iloc[[sample.isna().sum(axis=1).argmin()]]
+    fullest = sample.iloc[[sample.isna().to_numpy().sum(axis=1).argmin()]]
     caller = replace(caller, array=own is None and _wants_array(caller, fullest))
     as_numbers = isinstance(adapter, StatsmodelsResults) if goal is None else goal.numeric
     if not isinstance(adapter, Adapter) or as_numbers and not isinstance(adapter, Unlabelled):

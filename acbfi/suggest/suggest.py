@@ -25,7 +25,7 @@ from ..domain.expressions import parse_expression
 from ..domain.lever import Lever
 from ..models.categorical import encoded_as_categories
 from ..models.goal import goal_of
-from ..models.meeting import labels_of
+from ..models.own_rows import labels_for
 from ..models.trial import trial_rows
 from ..problem import build_problem
 from .draft import EVIDENCE, Draft, as_text
@@ -182,7 +182,7 @@ def suggest_domain(X: Any, model: Any = None, desired: Any = None) -> Draft:
     if model is not None:
         stated = desired is not None
         if not stated:  # any goal will do, for a description
-            labels = labels_of(model, features.schema.frame(trial_rows(sample)))
+            labels = labels_for(model, features.schema, trial_rows(sample))
             desired = labels[-1] if labels else (0, None)
         findings += _trends(model, frame, Domain(**_settings(findings)), desired, stated)
     shown = [f._replace(value=as_text(f.value)) if isinstance(f.value, tuple) else f for f in findings]

@@ -38,6 +38,7 @@ class _LabelBins(InnerStep):
         ebm, frame = self.ebm, as_pandas(data)
         Z = np.zeros(frame.shape)
         labelled = [(j,) for j, bins in enumerate(ebm.bins_) if bins and isinstance(bins[0], dict)]
+        data = frame if hasattr(data, "columns") else data  # it reads no polars frame or Arrow table itself
         found = eval_terms(data, len(Z), ebm.feature_names_in_, ebm.feature_types_in_, ebm.bins_, labelled)
         for (j,), (bins,) in zip(labelled, found, strict=True):
             Z[:, j] = np.where(bins < 0, max(ebm.bins_[j][0].values(), default=0) + 1, bins)
