@@ -124,6 +124,9 @@ class Problem(Goals):
     banned: Flags | None = None  # Earlier plans' levers, with which a plan's may not nest
     careful: bool = False  # Searches ask for final verdicts
     threads: int = 1  # For the exact search to share its people among
+    max_pushes: Floats | None = (
+        None  # In a schedule: how far each action may be from where the graph leaves it
+    )
 
     @property
     def features(self) -> Features:
@@ -157,11 +160,18 @@ class Problem(Goals):
         if self.banned is not None:
             flag_banned(self.banned, ~np.isnan(actions.matrix(X.shape[1])), nested := np.empty(len(Y), bool))
             cost[nested] = np.inf
+        if self.max_pushes is not None:
+            targets = actions.matrix(X.shape[1])
+            pushes = np.abs(targets - self.propagator.left_at(X[actions.who], targets, self.schema))
+            cost[(pushes > self.max_pushes).any(axis=1)] = np.inf
         return Y, cost
 
     def accepts(self, X: Floats, A: Floats) -> Flags:
         "Whether the actions are allowed and meet the goal, taken just as they are."
-        Y, cost = self.apply(X, A)
+        unpaced = (
+            self if self.max_pushes is None else replace(self, max_pushes=None)
+        )  # an overshoot has no pace
+        Y, cost = unpaced.apply(X, A)
         return np.asarray(self.judge(Y, before=X).met & np.isfinite(cost))
 
     def objective(self, cost: Floats, acted: Flags) -> Floats:

@@ -113,3 +113,18 @@ def test_the_widget_shows_a_lever_that_is_held():
     assert widget.actions == {"a": 5, "b": 20} and "holds b where it is" in widget.readout.value
     widget.controls["a"].value = 3
     assert widget.actions == {"a": 3}
+
+
+def test_a_stored_plan_against_the_graph_reads_as_it_did(explainer, tmp_path):
+    plan = explainer.what_if(ROW, {"a": 55, "b": 84})
+    plan.save(tmp_path / "plan.jsonl")
+    assert Plans.load(tmp_path / "plan.jsonl")[0].message == plan.message
+
+
+def test_a_stored_schedule_still_looks_back_to_the_day_that_it_was_made(tmp_path):
+    X = pd.DataFrame({"s": range(100)})
+    levers, rules = {"s": Lever("up", per_period=6)}, ["s <= before(s) + 25"]
+    domain = Domain(mutable=["s"], drift={"s": -2}, levers=levers, rules=rules)
+    explainer = Explainer(lambda rows: rows.s, X, domain, desired=(79, None))
+    explainer.schedule({"s": 60}).plan.save(tmp_path / "plan.jsonl")
+    assert explainer.verify(Plans.load(tmp_path / "plan.jsonl")).holds.all()

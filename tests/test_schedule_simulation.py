@@ -207,19 +207,55 @@ def test_a_long_schedule_with_every_path_blocked_takes_little_work(together, mon
     assert len(calls) < (3000 if together else 50)
 
 
-def against_the_graph(**options):
-    X = uniform(["a", "noise"], n=2000).assign(b=lambda X: 100 - X.a + X.noise - 50).drop(columns="noise")
+def against_the_graph(readable=True):
+    X = pd.DataFrame(itertools.product(range(101), range(50, 151)), columns=["a", "b"]).eval("b = b - a")
     levers = {"a": Lever("up", step=1), "b": Lever(step=1, per_period=2)}
-    domain = Domain([("a", "b")], mutable=["a", "b"], levers=levers, mechanisms={"b": lambda rows: -rows.a})
-    return tree_for(X, (X.a >= 49.5) & (X.b >= 79.5), domain, **options)
+    mechanism = "linear" if readable else lambda rows: -rows.a
+    domain = Domain([("a", "b")], mutable=["a", "b"], levers=levers, mechanisms={"b": mechanism})
+    return tree_for(X, (X.a >= 49.5) & (X.b >= 79.5), domain)
 
 
 def test_an_action_against_the_graph_keeps_its_pace():
     schedule = against_the_graph().schedule({"a": 10, "b": 85}, 48)
     assert (schedule.periods, schedule.plan.actions) == (18, {"a": 50, "b": 80})
+    assert against_the_graph(readable=False).schedule({"a": 10, "b": 85}, 48).periods == 18
     own = schedule.steps.b + schedule.steps.a - 95
-    assert own[0] == 0 and own.diff()[1:].between(0, 2).all()
+    assert own[0] == pytest.approx(0) and own.diff()[1:].between(0, 2).all()
     assert "Raise b to 80, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_lever_is_paced_from_where_the_graph_leaves_it(seed):
+    rng, X = (
+        np.random.default_rng(seed),
+        pd.DataFrame(itertools.product(range(13), repeat=3), columns=list("abc")),
+    )
+    slopes, rates = (
+        rng.choice([-2, -1, 1, 2], 2),
+        dict(zip("abc", rng.integers(1, 3, 3).tolist(), strict=True)),
+    )
+    low = rng.integers(0, 11, 3)
+    approved = ((X >= low) & (X <= low + rng.integers(1, 8, 3))).all(axis=1)
+    model = DecisionTreeClassifier().fit(X, approved) if seed % 4 else None
+    levers = {name: Lever(low=0, high=12, per_period=rate) for name, rate in rates.items()}
+    background, mechanisms = X.assign(b=X.b + (X[["a", "c"]] - 6) @ slopes), {"b": "linear"}
+    domain = Domain([("a", "b"), ("c", "b")], [], levers=levers, mechanisms=mechanisms)
+    unread = lambda rows: approved.to_numpy()[rows[list("abc")].clip(0, 12) @ [169, 13, 1]] * 1.0  # noqa: E731
+    explainer = Explainer(model or unread, background, domain, desired=True if model else (1, None))
+    assert model is None or "Search: exact" in repr(explainer)
+    for a, b, c in X[~approved].sample(4, random_state=seed).to_numpy().tolist():
+        goals = X[approved]
+        left_at = (b + (goals[["a", "c"]] - [a, c]) @ slopes).clip(0, 12)
+        moves = pd.DataFrame({"a": goals.a - a, "b": goals.b - left_at, "c": goals.c - c}).abs()
+        periods = np.ceil(moves / pd.Series(rates)).max(axis=1)
+        scales = explainer.features.scale
+        objective = (
+            (moves / scales).sum(axis=1) + (left_at - b).abs() / scales.b + (moves > 0).sum(axis=1) / 2
+        )
+        schedule = explainer.schedule({"a": a, "b": b, "c": c}, 12)
+        assert (schedule.status, schedule.periods) == ("optimal", periods.min())
+        cheapest = objective[periods == periods.min()].min()
+        assert schedule.plan.cost + len(schedule.plan.actions) / 2 == pytest.approx(cheapest)
 
 
 def test_a_schedule_may_hold_a_lever_where_it_is():

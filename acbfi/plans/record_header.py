@@ -20,6 +20,7 @@ from ..domain.labels import Label
 from ..domain.lever import Lever
 from ..models.goal import Goal, goal_of
 from ..models.identity import Identity
+from .origins import origins
 from ..provenance import Provenance
 from ..search.results import LabelledResults, Settings
 from ..table.columns import OBJECTS, Categories, Column, Dummies, Numbers
@@ -266,7 +267,7 @@ def index_levels(index: pd.Index) -> list[pd.Index]:
 def header_json(labelled: LabelledResults) -> dict[str, Any]:
     "The header for `labelled`, in JSON's own types."
     schema, index, results = labelled.schema, labelled.index, labelled.results
-    used = map(np.append, results.before.T, results.after.T)
+    used = np.vstack([results.before, results.after, *origins(labelled)]).T
     levels, features = index_levels(index), list(map(_column_json, schema.columns, used))
     library = {"library": _library_json(schema.library, schema.header)} if schema.library else {}
     return {

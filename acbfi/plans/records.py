@@ -20,6 +20,7 @@ import pandas as pd
 from .._util.arrays import Floats, chunks, rows_in_budget
 from .._util.files import write_atomically
 from .._util.json_values import as_index, check_depth, decode, dumps, encode, loads
+from .origins import ResultsWithOrigins, origins
 from acbfi.plans.record_header import (
     Header,
     feature_keys,
@@ -37,6 +38,7 @@ from ..table.schema import Schema
 MAX_RECORD_BYTES, MAX_HEADER_BYTES = 16_000_000, 256_000_000
 _OBJECT_CELLS = 100  # A cell as Python objects and text takes about the room of this many floats
 _AMOUNTS = "cost", "score_before", "score_after", "bound"
+_ORIGINS = "left_at", "today"
 _COUNTS = {"evaluations": "evaluations", "diagnosis_evaluations": "diagnosed"}  # Each key's array
 
 
@@ -67,12 +69,12 @@ def _stored(column: Column, values: Floats) -> list[Any]:
     return stored
 
 
-def _changes(labelled: LabelledResults, which: Any) -> list[dict[str, Any]]:
-    "Each person's new values, in the cells flagged by `which`."
+def _changes(labelled: LabelledResults, which: Any, rows: Floats) -> list[dict[str, Any]]:
+    "Each person's values in `rows`, in the cells flagged by `which`."
     changes: list[dict[str, Any]] = [{} for _ in labelled.index]
     for j, (key, column) in enumerate(feature_keys(labelled.schema).items()):
         people = np.flatnonzero(which[:, j])
-        for i, value in zip(people, _stored(column, labelled.results.after[people, j]), strict=True):
+        for i, value in zip(people, _stored(column, rows[people, j]), strict=True):
             changes[i][key] = value
     return changes
 
@@ -85,15 +87,17 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
         "id": zip(*levels, strict=True) if isinstance(labelled.index, pd.MultiIndex) else levels[0],
         "status": [Status(status).name for status in results.status.tolist()],
         "row": [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)],
-        "actions": _changes(labelled, results.acted),
-        "downstream": _changes(labelled, results.changed & ~results.acted),
+        "actions": _changes(labelled, results.acted, results.after),
+        "downstream": _changes(labelled, results.changed & ~results.acted, results.after),
         **{key: _stored(_amounts(key), getattr(results, key)) for key in _AMOUNTS},
         **{key: getattr(results, name).tolist() for key, name in _COUNTS.items()},
         "note": results.note,
     }
     shared = shared_json(labelled.settings)
-    for values in zip(*fields.values(), strict=True):
-        yield dict(zip(fields, values, strict=True)) | shared
+    optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins(labelled)]
+    for i, values in enumerate(zip(*fields.values(), strict=True)):
+        given = {key: cells[i] for key, cells in zip(_ORIGINS, optional, strict=True) if cells[i]}
+        yield dict(zip(fields, values, strict=True)) | given | shared
 
 
 def _line(content: dict[str, Any], most_bytes: int) -> str:
@@ -191,6 +195,14 @@ def _results(records: list[Any], header: Header) -> ResultArrays:
     return results
 
 
+def _origins(records: list[Any], header: Header) -> Floats:
+    "By key of `_ORIGINS`, record and feature, with NaN where it is as in the row."
+    columns = feature_keys(header.schema)
+    return np.array(
+        [_new_values([{key: each.get(key, {})} for each in records], key, columns) for key in _ORIGINS]
+    )
+
+
 def _levels(records: list[Any], header: Header) -> list[pd.Index]:
     "Each level of the records' index."
     ids = _field(records, "id", list) if header.multi_index else [[record["id"]] for record in records]
@@ -234,15 +246,18 @@ def _numbered_records(path: Any, file: BinaryIO) -> Iterator[tuple[int, dict[str
             yield number, record
 
 
-def _read_chunk(path: Any, chunk: dict[int, Any], header: Header) -> tuple[ResultArrays, list[pd.Index]]:
-    "The results and the index's levels for some records, by line."
+def _read_chunk(
+    path: Any, chunk: dict[int, Any], header: Header
+) -> tuple[ResultArrays, Floats, list[pd.Index]]:
+    "The results, their origins and the index's levels for some records, by line."
     records = list(chunk.values())
     try:
-        return _results(records, header), _levels(records, header)
+        return _results(records, header), _origins(records, header), _levels(records, header)
     except _COMPLAINTS:
         for number, record in chunk.items():
             with _naming_line(path, number):
                 _results([record], header)
+                _origins([record], header)
                 _levels([record], header)
         raise
 
@@ -257,7 +272,7 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
         while chunk := dict(islice(numbered, _chunk_size(header.schema))):
             parts.append(_read_chunk(path, chunk, header))
             last_line = max(chunk)
-    arrays, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
+    arrays, starts, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
     results = concatenated(arrays)
     if len(results.status) != header.records:
         raise ValueError(
@@ -266,4 +281,8 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
         )
     whole = [first.append(rest).astype(first.dtype) for first, *rest in zip(*levels, strict=True)]
     index = pd.MultiIndex.from_arrays(whole) if header.multi_index else whole[0]
-    return LabelledResults(results, header.schema, index.set_names(header.index_names), header.settings)
+    labelled = results, header.schema, index.set_names(header.index_names), header.settings
+    if all(np.isnan(part).all() for part in starts):
+        return LabelledResults(*labelled)
+    given = np.concatenate(starts, axis=1)
+    return ResultsWithOrigins(*labelled, *np.where(np.isnan(given), results.before, given))

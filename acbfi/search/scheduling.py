@@ -29,7 +29,11 @@ def _first_pass(timeline: Timeline, searched: Flags, until_first: bool) -> Resul
     results = blank_results(X)
     if not problem.why_not_exact and (known := problem.known(X) & searched).any():
         proposal, proof = exact_search(
-            problem, X[known], max_changes=timeline.max_changes[known], until_first=until_first
+            problem,
+            X[known],
+            max_changes=timeline.max_changes[known],
+            max_pushes=timeline.max_pushes[known],
+            until_first=until_first,
         )
         results.put(known, accept_proof(problem, X[known], proposal, proof)[0])
     return results
@@ -76,6 +80,23 @@ def _actions_of(results: ResultArrays) -> Floats:
 
 def _in_reach(timeline: Timeline, period: int, results: ResultArrays) -> bool:
     return not results.acted.any() or bool(timeline.in_reach(period, _actions_of(results)[None])[0])
+
+
+def _cheapest(timeline: Timeline, period: int) -> ResultArrays:
+    problem, X = timeline.problem_at(period), timeline.rows[[period]]
+    results = solve(problem, X, explain=False)
+    if results.status[0] == Status.not_found and problem.max_pushes is not None:
+        # A search that only has scores can miss the thin band of plans that keep their pace against the graph.
+        unpaced = solve(replace(problem, max_pushes=None), X, explain=False)
+        actions = _actions_of(unpaced)
+        for j in (j for j in problem.propagator.mechanisms if not np.isnan(actions[j])):
+            start = problem.propagator.left_at(X, actions[None], problem.schema)[0, j]
+            values = np.concatenate([*problem.features.moves(j, X[0, j]), X[0, [j]]])
+            if len(values := values[np.abs(values - start) <= problem.max_pushes[j]]):
+                actions[j] = values[np.abs(values - actions[j]).argmin()]  # as near as its pace allows
+        if unpaced.acted.any() and assess(problem, X, actions[None]).holds[0]:
+            return _results_of(problem, unpaced, actions, Status.found)
+    return results
 
 
 def _next_with_path(
@@ -127,7 +148,7 @@ def period_plans(timeline: Timeline, until_first: bool, barriers_known: bool = F
             cheapest = results.take([period])
             # The first pass gives a lever the same reach on both sides.
             if undecided[period] or not _in_reach(timeline, period, cheapest):
-                cheapest = solve(timeline.problem_at(period), cheapest.before, explain=False)
+                cheapest = _cheapest(timeline, period)
         answer, path = cheapest, None
         if cheapest.success[0]:
             path, proved = path_to(timeline, period, _actions_of(cheapest), work)

@@ -139,34 +139,48 @@ class Timeline:
         return most
 
     @cached_property
+    def _paced_followers(self) -> Flags:
+        return np.asarray(self.problem.propagator.keepable & np.isfinite(self.rates))
+
+    @cached_property
     def max_changes(self) -> Floats:
-        "By period and feature."
-        return np.asarray(np.minimum(self._furthest.max(axis=0), self.problem.features.limits["max_change"]))
+        "By period and feature: how far an action may be from the drifted row."
+        most = np.where(self._paced_followers, np.inf, self._furthest.max(axis=0))
+        return np.asarray(np.minimum(most, self.problem.features.limits["max_change"]))
+
+    @cached_property
+    def max_pushes(self) -> Floats:
+        "By period and feature: how far an action may be from where the other actions leave the lever."
+        most = np.full(self.rows.shape, np.inf)
+        for j in np.flatnonzero(self._paced_followers):
+            feature, reach = self.problem.features.each[j], self._furthest[..., j].max(axis=0)
+            most[:, j] = reach + _error(feature, np.abs(feature.bounds).max(), reach)
+        return most
 
     @property
     def repeats(self) -> Flags:
         "The periods whose problem is just that of the one before."
-        states = np.hstack([self.rows, *np.minimum(self._furthest, self.max_changes)])
+        states = np.hstack([self.rows, *np.minimum(self._furthest, self.max_changes), self.max_pushes])
         same = (states[1:] == states[:-1]) | np.isnan(states[1:]) & np.isnan(states[:-1])
         return np.append(False, same.all(axis=1))
 
     def problem_at(self, period: int) -> Problem:
         "The problem with the levers held to what `period` periods allow."
         features, stuck, limited = self.problem.features, [], {}
-        for j in self.slow:
+        for j in (j for j in self.slow if not self._paced_followers[j]):
             feature, now, most = features.each[j], self.rows[period, j], self.max_changes[period, j]
-            limits: dict[str, Any] = {"max_change": most}
-            if not self.problem.propagator.followers[j]:
-                sides = zip(features.moves(j, now), self._furthest[:, period, j], strict=True)
-                down, up = (
-                    len(side) and abs(side[0] - now) <= far + _error(feature, now, far) for side, far in sides
-                )
-                limits |= {} if down == up else {"direction": "up" if up else "down"}
+            sides = zip(features.moves(j, now), self._furthest[:, period, j], strict=True)
+            down, up = (
+                len(side) and abs(side[0] - now) <= far + _error(feature, now, far) for side, far in sides
+            )
             if not most or most < (feature.lever.min_change or 0):
                 stuck.append(feature.name)
             else:
-                limited[feature.name] = Lever(**limits)
-        return self.problem.limited(stuck, limited) if self.slow else self.problem
+                limited[feature.name] = Lever(None if down == up else "up" if up else "down", max_change=most)
+        problem = self.problem.limited(stuck, limited) if self.slow else self.problem
+        return (
+            replace(problem, max_pushes=self.max_pushes[period]) if self._paced_followers.any() else problem
+        )
 
     def in_reach(self, period: int, A: Floats) -> Flags:
         "Which of these plans for `period` ask no lever for more than its reach."

@@ -22,6 +22,7 @@ LIMITS = np.dtype(
     [(name, np.float64) for name in ("unit", "low", "high", "max_change", "min_change", "stuck_from")]
     + [(name, np.int64) for name in ("flat", "direction", "rounding", "held", "start", "stop")]
     + [(name, np.int64) for name in ("stuck_start", "stuck_stop")]
+    + [("max_push", np.float64)]  # From where the graph leaves it. Only a schedule's search sets this
 )
 _SINGLE_ERROR, _DOUBLE_ERROR = 2.4e-7, 1e-14  # The share of a sum that rounding may have lost
 
@@ -93,4 +94,5 @@ def limits_of(feature: Feature, start: int, stuck_start: int) -> tuple[float, ..
         start + len(feature.grid),
         stuck_start,
         stuck_start + len(stuck_at(feature)),
+        math.inf,
     )

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._util.arrays import Floats, Ints
 from ..._util.kernels import count_upto, inner_kernel
+from ...scm.following import follow
 from ...scm.propagation import propagate_feature
 from .arrays import SearchArrays
 from .lists import LeafLists, leaf_lists
@@ -108,6 +109,10 @@ def propagate_box(
             high = value_in(arrays.grid, box[axis.action, 1], known[j])
             if corner_only:
                 low = high = boxes.actions[axis.mover] = low if goes_up(boxes.chosen[axis.action]) else high
+            if arrays.graph.limits[j].max_push < np.inf:
+                least, most, _ = follow(arrays.graph, j, known, lows, highs, known[j])
+                if max(low - most, least - high) > arrays.graph.limits[j].max_push:
+                    cost = np.inf
         own_cost, limit = (
             propagate_feature(arrays.graph, j, known, lows, highs, low, high, known[j]),
             arrays.graph.limits[j],

@@ -95,6 +95,7 @@ class _People(NamedTuple):
     levels: Floats
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
     max_changes: Floats  # By feature, in place of the levers' own; or no columns
+    max_pushes: Floats  # Likewise
     until_first: bool  # Stop once somebody has a sure plan
     trusts_ties: bool
     found: Candidates
@@ -118,6 +119,8 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
                 overshoots.refused[k] = signature
         for j, max_change in enumerate(people.max_changes[i]):
             workspace.arrays.graph.limits[j].max_change = max_change
+        for j, max_push in enumerate(people.max_pushes[i]):
+            workspace.arrays.graph.limits[j].max_push = max_push
         _search_person(search, stack, space)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
@@ -197,20 +200,23 @@ def exact_search(
     room: int = 1,  # Multiplies the space for leaves and near ties
     refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
     max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
+    max_pushes: Floats | None = None,  # By person and feature, in place of the problem's
     until_first: bool = False,  # Leave everyone after the first sure plan undecided
     trusts_ties: bool = False,  # Take near ties for sure plans. If the real model refuses one, nothing dearer is known
 ) -> tuple[Proposal, Proof]:
     "Each person's cheapest sure plan, after any cheaper near ties."
     movers = search_arrays(problem).movers
     found = _candidates((len(X), 1 + NEAR_TIES * room), len(movers))
-    optional = [X[:, :0] if each is None else each for each in (refused, max_changes)]
+    if max_pushes is None and problem.max_pushes is not None:
+        max_pushes = np.tile(problem.max_pushes, (len(X), 1))
+    optional = [X[:, :0] if each is None else each for each in (refused, max_changes, max_pushes)]
     inputs = X, problem.features.without_codes(X), levels_for(problem, X), *optional
-    rows, known, levels, refused, max_changes = map(kernel_ready, inputs)
+    rows, known, levels, refused, max_changes, max_pushes = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
     first = np.zeros(1, np.int64)
     people = _People(
-        rows, known, levels, refused, max_changes, until_first, trusts_ties, found, states, first
+        rows, known, levels, refused, max_changes, max_pushes, until_first, trusts_ties, found, states, first
     )
     _search_everyone(problem, room, people)
 
