@@ -19,7 +19,7 @@ from .models.challengers import make_challengers
 from .plans.collection import Plans
 from .plans.durability import durability
 from .plans.plan import Plan
-from .plans.schedule import Schedule, Schedules
+from .schedule.schedule import Schedule, Schedules
 from .scm.scm import SCM
 
 # %% ../nbs/reference/01_api.ipynb #6c0042ab

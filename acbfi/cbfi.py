@@ -20,10 +20,8 @@ from ._util.checks import check_count
 from ._util.names import Name, as_tuple, plain
 from .domain.domain import Domain
 from .models.goal import goal_of
-from .models.model import Model
+from .models.model import ROWS_PER_CALL, Model, judge_rows, probe_rows, why_refused
 from .models.own_rows import labels_for, model_for
-from .models.scoring import ROWS_PER_CALL, judge_rows, why_refused
-from .models.trial import trial_rows
 from .table.schema import Rows, Schema, as_frame, read_row, read_rows, schema_of
 
 # %% ../nbs/03_cbfi.ipynb #2b226c16
@@ -129,7 +127,7 @@ _ANY_NUMBER = (0, None)  # CBFI has no goal, but a model is met with one
 # %% ../nbs/03_cbfi.ipynb #38a0b0d3
 def _model_for(estimator: Any, others: Rows, person: Rows, label: Any) -> Model:
     "The model, whose desired label is `label` or else the one that it gives the person."
-    trial = others.schema, trial_rows(others.X)
+    trial = others.schema, probe_rows(others.X)
     labels = labels_for(estimator, *trial) if label is None else [label]
     model = model_for(estimator, goal_of(labels[0] if labels else _ANY_NUMBER), *trial)
     if np.isnan(_outcomes(model, person.schema, person.X, numeric=True)[0]):
@@ -195,7 +193,7 @@ def global_cbfi(
     sets = _sets(schema, features)
     _check_work(len(sets), repeats * len(frame))
     rows = read_rows(schema, frame)
-    trial = rows.schema, trial_rows(rows.X)
+    trial = rows.schema, probe_rows(rows.X)
     labels, present = labels_for(model, *trial), set(truth.tolist())
     if not labels and (by_class or truth.dtype.kind not in "biuf"):
         raise ValueError("This model has no classes_, so y must be numbers and by_class can't be used.")

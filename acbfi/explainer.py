@@ -21,25 +21,25 @@ from .diagnosis.population import Population, diagnose_all
 from .domain.domain import Domain
 from .domain.lever import Lever
 from .models.goal import goal_of
-from .models.nesting import unwrap
+from .models.introspection import unwrap
 from .plans.collection import Plans, labelled_results
 from .plans.plan import Plan
-from .plans.report import Report, load_template
-from .plans.report_content import report_variables, schedule_text
-from .plans.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
-from .plans.stored import recheck
+from .plans.verification import recheck
 from .problem import Problem, build_problem
 from .provenance import Stamp
+from .report.content import report_variables, schedule_text
+from .report.page import Report, load_template
+from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
 from .search.acceptance import screened, try_actions
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
 from .search.results import LabelledResults, ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
-from .search.solving import search_of, solve
+from .search.solve import search_of, solve
 from .table.schema import Rows, read_row, read_rows
 
 if TYPE_CHECKING:
-    from acbfi.plans.explore import Exploration
+    from acbfi.widget import Exploration
 
 # %% ../nbs/08_explainer.ipynb #e16c0258
 def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibility: float | None) -> list[str]:
@@ -47,7 +47,7 @@ def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibilit
     lines = []
     if policy:
         lines.append(f"Policy: {'; '.join(f'{name} ({text})' for name, text in policy.items())}.")
-    if rules := problem.of_kind("rule"):
+    if rules := problem.rules:
         lines.append(f"Rules: {'; '.join(rule.name for rule in rules)}.")
     if problem.tolerance:
         room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
@@ -285,7 +285,7 @@ class _Presenting(_Prescribing, _Scheduling):
             import ipywidgets  # type: ignore[import-untyped, unused-ignore]  # noqa: F401
         except ImportError:
             raise ImportError("explore needs ipywidgets: pip install 'acbfi[notebooks]'.") from None
-        from acbfi.plans.explore import Exploration
+        from acbfi.widget import Exploration
 
         rows = read_row(self._problem.schema, row)
         problem = self._problem_for_advice(rows, None, exclude, levers)[0]

@@ -20,37 +20,45 @@ website:
         contents:
           - section: Utilities
             contents: internals/01_util/*.ipynb
+          - section: Expressions
+            contents: internals/02_expressions/*.ipynb
           - section: The domain
-            contents: internals/02_domain/*.ipynb
+            contents: internals/03_domain/*.ipynb
           - section: The table
-            contents: internals/03_table/*.ipynb
+            contents: internals/04_table/*.ipynb
           - section: Models
-            contents: internals/04_models/*.ipynb
-          - section: Preprocessing steps
-            contents: internals/04_models/11_steps/*.ipynb
-          - section: Mappings
-            contents: internals/04_models/13_mappings/*.ipynb
-          - section: Reading each family
-            contents: internals/04_models/18_readers/*.ipynb
+            contents: internals/05_models/*.ipynb
+          - section: Compiled models
+            contents: internals/05_models/09_compiled/*.ipynb
+          - section: Preprocessing
+            contents: internals/05_models/10_preprocessing/*.ipynb
+          - section: Backends
+            contents: internals/05_models/11_backends/*.ipynb
+          - section: The scikit-learn backend
+            contents: internals/05_models/11_backends/10_sklearn/*.ipynb
           - section: The causal model
-            contents: internals/05_scm/*.ipynb
+            contents: internals/06_scm/*.ipynb
           - section: The problem
-            contents: internals/06_problem/*.ipynb
+            contents: internals/07_problem/*.ipynb
           - section: Diagnosis
-            contents: internals/07_diagnosis/*.ipynb
+            contents: internals/08_diagnosis/*.ipynb
           - section: Searching
-            contents: internals/08_search/*.ipynb
+            contents: internals/09_search/*.ipynb
           - section: The exact search
-            contents: internals/08_search/02_exact/*.ipynb
+            contents: internals/09_search/11_exact/*.ipynb
           - section: The general search
-            contents: internals/08_search/10_general/*.ipynb
+            contents: internals/09_search/12_local_search/*.ipynb
           - section: Plans
-            contents: internals/09_plans/*.ipynb
-          - section: Datasets
-            contents: internals/10_datasets/*.ipynb
-          - section: Evaluation
-            contents: internals/11_evaluation/*.ipynb
-          - section: Plots
-            contents: internals/12_plots/*.ipynb
+            contents: internals/10_plans/*.ipynb
+          - section: Schedules
+            contents: internals/11_schedule/*.ipynb
+          - section: The report and the widget
+            contents: internals/12_report/*.ipynb
           - section: Suggesting a domain
             contents: internals/13_suggest/*.ipynb
+          - section: Datasets
+            contents: internals/14_datasets/*.ipynb
+          - section: Evaluation
+            contents: internals/15_evaluation/*.ipynb
+          - section: Plots
+            contents: internals/16_plots/*.ipynb

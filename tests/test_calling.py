@@ -16,8 +16,8 @@ from sklearn.svm import LinearSVC, OneClassSVM
 
 from acbfi import Domain, Explainer
 from acbfi.models.goal import goal_of
-from acbfi.models.meeting import labels_of, model_of
-from acbfi.models.scoring import judge_rows
+from acbfi.models.model import judge_rows
+from acbfi.models.validation import labels_of, model_of
 from acbfi.table.schema import read_rows, schema_of
 
 library = pytest.importorskip

@@ -43,8 +43,8 @@ def test_no_row_comes_twice_and_its_arguments_follow_it(kind):
         assert (
             type(kept) is type(rows) and kept_ids[0] == 0 and len(set(kept_ids)) == len(kept_ids) in (50, 51)
         )
-        for follower in (y / 2, given["groups"], given["base_margin"][:, 1], given["weights"]):
-            assert np.array_equal(follower, kept_ids)
+        for descendant in (y / 2, given["groups"], given["base_margin"][:, 1], given["weights"]):
+            assert np.array_equal(descendant, kept_ids)
         assert given["X_val"] is ids
 
 

@@ -151,9 +151,9 @@ def check_against_brute_force(
     """The exact search, with no help from the others, gives the oracle's status and objective."""
     assert "Search: exact" in repr(explainer)
     rows = pd.concat([world.X[~meets(as_stored(world.X))].head(people), world.X.tail(1)])
-    with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
+    with patch("acbfi.search.solve._search"), patch("acbfi.search.solve._enumerate"):
         plans = explainer.prescribe_many(as_stored(rows))
-        # These problems are too small for a follower's causes to be traced, unless we insist.
+        # These problems are too small for a descendant's causes to be traced, unless we insist.
         with patch("acbfi.search.exact.proof.search_arrays", lambda p: search_arrays(p)._replace(few_sets=0)):
             traced = explainer.prescribe_many(as_stored(rows))
     assert [plan.status for plan in traced] == [plan.status for plan in plans]

@@ -30,7 +30,7 @@ TOP = 24
 
 
 def make_case(seed):
-    """Two levers in steps of 3 over whole numbers, a flag, a follower and a formula, and sometimes a rule."""
+    """Two levers in steps of 3 over whole numbers, a flag, a descendant and a formula, and sometimes a rule."""
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(
         {
@@ -114,7 +114,7 @@ def test_tolerance_and_plausibility_equal_brute_force(seed):
     background = pd.DataFrame(explainer.scm.sample, columns=world.X.columns)
     usual = IsolationForest(random_state=0).fit(background).score_samples
     rows = world.X[~meets(world.X)].head(4)
-    with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
+    with patch("acbfi.search.solve._search"), patch("acbfi.search.solve._enumerate"):
         plans = explainer.prescribe_many(rows)
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
@@ -222,7 +222,7 @@ def test_a_lever_that_the_graph_moves_is_overshot_away_from_where_it_was_left(se
     levers = dict.fromkeys("ab", Lever(step=3, low=0, high=TOP))
     domain = Domain([("a", "b")], [], levers=levers, mechanisms={"b": "linear"})
     rows = X[~model.predict(X).astype(bool)].head(4)
-    with patch("acbfi.search.solving._search"), patch("acbfi.search.solving._prove_by_listing"):
+    with patch("acbfi.search.solve._search"), patch("acbfi.search.solve._enumerate"):
         plans = Explainer(model, X, domain, desired=True, tolerance=tolerance).prescribe_many(rows)
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]

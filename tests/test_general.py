@@ -15,8 +15,8 @@ from test_exactness import make_world
 from acbfi import Domain, Explainer, Lever, datasets
 from acbfi.models.model import Caller
 from acbfi.scm.propagation import Actions
-from acbfi.search.general.refining import General
-from acbfi.search.hints import hints
+from acbfi.search.infeasibility import hints
+from acbfi.search.local_search.search import General
 
 KINDS = ["binary", "multiclass", "interval", "flat", "challenged"]
 SQUARE = pd.DataFrame(np.random.default_rng(0).integers(0, 101, (400, 4)), columns=list("abcd"))

@@ -1,4 +1,4 @@
-"""Trees behind long chains and joins, against brute force: a follower's change must be traced to every cause."""
+"""Trees behind long chains and joins, against brute force: a descendant's change must be traced to every cause."""
 
 from unittest.mock import patch
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import OneHotEncoder
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever
-from acbfi.search import solving
+from acbfi.search import solve as solving
 from acbfi.search.exact import axes, proof
 
 X = pd.DataFrame(np.random.default_rng(0).integers(0, 60, (600, 6)), columns=list("abcdef"))
@@ -35,7 +35,7 @@ def case(request):
 def unproved(case, monkeypatch):
     """The plans that have no proof under the present limits, having checked every claim."""
     explainer, rows, optimum = case
-    monkeypatch.setattr(solving, "_prove_by_listing", lambda *_: None)
+    monkeypatch.setattr(solving, "_enumerate", lambda *_: None)
     plans = explainer.prescribe_many(rows)
     table = plans.to_frame()
     objective = table.cost + 0.1 * table.n_actions
@@ -77,7 +77,7 @@ def test_no_room_for_near_ties(monkeypatch):
         tied = np.flatnonzero((tree.tree_.children_left < 0) & (tree.tree_.value[:, 0, 1] == 0.5))
         tree.tree_.value[tied, 0] += sign * np.outer(np.arange(len(tied)) / 64, [1, -1])
     explainer = Explainer(model, grid, Domain(immutable=[]), desired=1)
-    monkeypatch.setattr(solving, "_prove_by_listing", lambda *_: None)
+    monkeypatch.setattr(solving, "_enumerate", lambda *_: None)
     plan = explainer.prescribe({"x": 0})
     assert (plan.status, plan.actions) == ("optimal", {"x": 35})
     monkeypatch.setattr(solving._prove, "__defaults__", ((1,),))

@@ -25,7 +25,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor, XGBRFClassifier
 
 from acbfi import Domain, Explainer
-from acbfi.models.margins import Margin
+from acbfi.models.compiled.margins import Margin
 
 rng = np.random.default_rng(0)
 N = 400

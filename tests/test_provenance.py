@@ -30,7 +30,7 @@ from sklearn.svm import SVC
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Label, Lever, Plans
-from acbfi.models.identity import content_digest
+from acbfi.models.fingerprint import content_digest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 2)).round(3), columns=["a", "b"])
@@ -69,7 +69,7 @@ def test_a_fingerprint_survives_use_and_another_process_but_not_a_refit(tmp_path
         model.predict(X)
     (tmp_path / "models").write_bytes(pickle.dumps(fitted))
     script = (
-        "import pickle, sys; from acbfi.models.identity import content_digest;"
+        "import pickle, sys; from acbfi.models.fingerprint import content_digest;"
         "print(*map(content_digest, pickle.load(open(sys.argv[1], 'rb'))))"
     )
     assert (

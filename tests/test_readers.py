@@ -16,8 +16,8 @@ from sklearn.linear_model import LogisticRegression, SGDClassifier
 from test_exactness import check_against_brute_force, make_world
 
 from acbfi import Domain, Explainer
-from acbfi._util.programs import bounds, compile_terms
-from acbfi._util.terms import reading
+from acbfi.expressions.programs import bounds, compile_terms
+from acbfi.expressions.terms import reading
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 3)))
 

@@ -235,7 +235,7 @@ def test_a_lever_is_paced_from_where_the_graph_leaves_it(seed):
         dict(zip("abc", rng.integers(1, 3, 3).tolist(), strict=True)),
     )
     low = rng.integers(0, 11, 3)
-    approved = ((X >= low) & (X <= low + rng.integers(1, 8, 3))).all(axis=1)
+    approved = ((low <= X) & (low + rng.integers(1, 8, 3) >= X)).all(axis=1)
     model = DecisionTreeClassifier().fit(X, approved) if seed % 4 else None
     levers = {name: Lever(low=0, high=12, per_period=rate) for name, rate in rates.items()}
     background, mechanisms = X.assign(b=X.b + (X[["a", "c"]] - 6) @ slopes), {"b": "linear"}

@@ -20,9 +20,9 @@ from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBRegressor
 
 from acbfi import Domain, Explainer, Lever
-from acbfi.models.inputs import column_inputs
-from acbfi.models.parsed import NotCovered
-from acbfi.models.preprocessing import preprocessing_of
+from acbfi.models.compiled.parsed import NotCovered
+from acbfi.models.compiled.smooth import column_inputs
+from acbfi.models.preprocessing.pipeline import preprocessing_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

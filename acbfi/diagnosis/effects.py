@@ -13,7 +13,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
 from .._util.strata import STRATA, Strata, strata_of
-from ..models.scoring import ROWS_PER_CALL
+from ..models.model import ROWS_PER_CALL
 from ..problem import Problem
 from ..scm.propagation import Actions
 from ..table.columns import MAX_CATEGORIES, Numbers

@@ -17,10 +17,10 @@ from typing import Any, Self
 
 from .._util.names import Name, as_tuple, listing, plain
 from .elicit import elicit_domain
-from .expressions import Expression, parse_expression
 from .file import read_domain, write_domain
 from .labels import Label
 from .lever import Lever, check_suits_role
+from ..expressions.parsing import Expression, parse_expression
 
 # %% ../../nbs/01_domain.ipynb #b756b133
 def read_edges(edges: Any) -> tuple[tuple[Name, Name], ...]:

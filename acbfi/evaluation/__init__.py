@@ -24,7 +24,8 @@ from ..search.baselines import ShapTargeted
 from ..search.beam import Beam
 from ..search.results import Status
 from ..search.rounds import Proposal, Search
-from ..search.solving import search_of
+from ..search.solve import search_of
+from ..table.cost import objective_of
 from ..table.schema import as_frame
 
 # %% ../../nbs/reference/04_evaluation.ipynb #2b713cb0
@@ -107,7 +108,7 @@ def evaluate(
             "actions": [plan.actions for plan in plans],
             "reference": reference["status"].to_numpy(),
             **metrics,
-            "gap": metrics["cost"] + problem.lever_penalty * metrics["l_active"] - optimum,
+            "gap": objective_of(metrics["cost"], metrics["l_active"], problem.lever_penalty) - optimum,
             "diagnosis_evaluations": results.diagnosed,
             "search_evaluations": results.evaluations,
             "diagnosis_seconds": diagnosing / max(len(plans), 1),

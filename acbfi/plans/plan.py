@@ -17,8 +17,7 @@ from .._util.arrays import Floats
 from .._util.names import Name
 from .._util.text import html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
-from .origins import origins, with_origins
-from .ranges import Ranges, ranges_of, score_alone
+from .ranges import Ranges, origins, ranges_of, score_alone, with_origins
 from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem

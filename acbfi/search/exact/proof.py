@@ -13,14 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
-from ..._util.kernels import draw_number, inner_kernel, kernel
-from ..._util.references import by_reference
+from ..._util.kernels import by_reference, draw_number, inner_kernel, kernel
 from ...problem import Problem
 from .arrays import SearchArrays, levels_for, search_arrays
-from .axes import box_workspace
-from .boxes import BoxSearch
-from .frames import SetStack, set_stack
-from .holding import holding_workspace
+from .box_bounds import box_workspace
+from .box_search import BoxSearch
 from .leaves import reachable_leaves
 from acbfi.search.exact.points import (
     STATE,
@@ -32,7 +29,9 @@ from acbfi.search.exact.points import (
     record_candidate,
     start_person,
 )
-from .sets import search_sets
+from .robustness import robustness_workspace
+from .subset_search import search_sets
+from .tree_bounds import SetStack, set_stack
 from ..rounds import Proposal
 
 # %% ../../../nbs/07_exact_search.ipynb #2129dc3e
@@ -161,7 +160,7 @@ def _work_limit(arrays: SearchArrays, size: int) -> int:
 def _workspace(problem: Problem, room: int) -> BoxSearch:
     arrays, size = search_arrays(problem).copy(), max(1, problem.most_actions)
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
-    copies = _COPIES if len(arrays.followers) else 1
+    copies = _COPIES if len(arrays.descendants) else 1
     leaves = min(room * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
     person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * room,), len(arrays.movers))
     person.state["work_limit"] = _work_limit(arrays, size)
@@ -172,7 +171,7 @@ def _workspace(problem: Problem, room: int) -> BoxSearch:
 def _take_turns(problem: Problem, room: int, people: _People) -> None:
     search = _workspace(problem, room)
     stack = set_stack(search.arrays, search.boxes)
-    overshoots = holding_workspace(search.arrays, problem) if problem.tolerance else None
+    overshoots = robustness_workspace(search.arrays, problem) if problem.tolerance else None
     try:
         while people.next[0] < len(people.rows):
             _search_people(search, stack, overshoots, people)
