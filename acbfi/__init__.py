@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Explainer', 'Domain', 'Lever', 'Label', 'Diagnosis', 'Plan', 'Plans', 'Population', 'Schedule', 'Schedules', 'SCM',
-           'local_cbfi', 'global_cbfi', 'make_challengers', 'durability', 'datasets']
+           'local_cbfi', 'global_cbfi', 'make_challengers', 'register_backend', 'durability', 'datasets']
 
 # %% ../nbs/reference/01_api.ipynb #04e9097d
 from . import datasets
@@ -15,6 +15,7 @@ from .domain.domain import Domain
 from .domain.labels import Label
 from .domain.lever import Lever
 from .explainer import Explainer
+from .models.backends import register_backend
 from .models.challengers import make_challengers
 from .plans.collection import Plans
 from .plans.durability import durability
@@ -39,6 +40,7 @@ _all_ = [
     local_cbfi,
     global_cbfi,
     make_challengers,
+    register_backend,
     durability,
     datasets,
 ]
