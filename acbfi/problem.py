@@ -141,6 +141,19 @@ class Problem(Goals):
         return 1e-9 * min([1, *(feature.lever.weight or 1 for feature in self.features.each)])
 
     @cached_property
+    def listed(self) -> Flags:
+        "The features whose overshoots are only tried at their allowed values."
+        return np.array([feature.step is None for feature in self.features.each])
+
+    @cached_property
+    def overshoots(self) -> Floats:
+        "The tolerance in each feature's own units. A category can't be overshot."
+        each = self.features.each
+        return np.array(
+            [self.tolerance * f.profile.scale if f.kind in ("number", "integer") else 0.0 for f in each]
+        )
+
+    @cached_property
     def why_not_exact(self) -> str:
         "Why the exact search can't be used, or nothing if it can."
         return _why_not_exact(self)
@@ -171,6 +184,10 @@ class Problem(Goals):
         )  # an overshoot has no pace
         Y, cost = unpaced.apply(X, A)
         return np.asarray(self.judge(Y, before=X).met & np.isfinite(cost))
+
+    def trends_at(self, X: Floats) -> Floats | None:
+        "By person and feature: the way that helps, -1 or 1, or else 0. `None` if trends aren't charged for."
+        return None
 
     def objective(self, cost: Floats, acted: Flags) -> Floats:
         "What `auto` minimises, for plans with this `cost` that set the features `acted`."

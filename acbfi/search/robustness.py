@@ -20,8 +20,6 @@ from .exact.points import person_arrays, start_person
 from acbfi.search.exact.robustness import (
     HOLDS,
     holds_throughout,
-    listed_features,
-    overshoots,
     overshot,
     robustness_workspace,
 )
@@ -51,7 +49,7 @@ def _accepted(problem: Problem, x: Floats, A: Floats) -> Flags:
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #d86b981f
 def can_prove(problem: Problem, x: Floats, actions: Floats) -> bool:
     "Whether the fast copies speak for every value between these actions' steps."
-    continuous = np.flatnonzero(~np.isnan(actions) & ~listed_features(problem)).tolist()
+    continuous = np.flatnonzero(~np.isnan(actions) & ~problem.listed).tolist()
     return (
         not problem.why_not_exact
         and bool(problem.known(x[None])[0])
@@ -194,7 +192,7 @@ def overshoot_boxes(problem: Problem, X: Floats, A: Floats) -> Floats:
     "For each row of actions, the lows and the highs of its overshoots."
     ends, features = kernel_ready(A.copy()), problem.features
     starts = kernel_ready(problem.propagator.left_at(X, A, problem.schema))
-    _far_ends(features.limits, features.grid, listed_features(problem), overshoots(problem), starts, ends)
+    _far_ends(features.limits, features.grid, problem.listed, problem.overshoots, starts, ends)
     return np.stack([np.minimum(A, ends), np.maximum(A, ends)], axis=1)
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #a692764e

@@ -13,8 +13,7 @@ import numpy as np
 
 from ..._util.arrays import Floats, Ints
 from ..._util.kernels import count_upto, inner_kernel
-from ...scm.intervals import child_range
-from ...scm.propagation import propagate_feature
+from ...scm.propagation import least_push, propagate_feature
 from .arrays import SearchArrays
 from .leaf_lists import LeafLists, leaf_lists, rate_trees
 from .leaves import ReachableLeaves
@@ -27,6 +26,7 @@ from acbfi.search.exact.moves import (
 )
 from .points import PersonArrays, set_sum
 from .smooth_bounds import bound_smooth
+from ...table.cost import trend_charge
 
 # %% ../../../nbs/internals/09_search/11_exact/08_box_bounds.ipynb #e277dc7e
 MOST_PENDING = 400  # Boxes on the stack; each split adds one
@@ -104,7 +104,7 @@ def lay_axes(arrays: SearchArrays, person: PersonArrays, boxes: BoxWorkspace, si
 def propagate_box(
     arrays: SearchArrays, person: PersonArrays, boxes: BoxWorkspace, axes: Any, box: Ints, corner_only: bool
 ) -> float:
-    "Push `box`, or only the plan at its nearest corner, through the graph. Its least cost."
+    "Push `box`, or only the plan at its nearest corner, through the graph. Its least cost and surcharges."
     cost, known, lows, highs = 0.0, person.known, person.lows, person.highs
     for axis in axes:
         j, low, high = axis.feature, np.nan, np.nan
@@ -113,15 +113,16 @@ def propagate_box(
             high = value_in(arrays.grid, box[axis.action, 1], known[j])
             if corner_only:
                 low = high = boxes.actions[axis.mover] = low if goes_up(boxes.chosen[axis.action]) else high
-            if arrays.graph.limits[j].max_push < np.inf:
-                least, most, _ = child_range(arrays.graph, j, known, lows, highs, known[j])
-                if max(low - most, least - high) > arrays.graph.limits[j].max_push:
-                    cost = np.inf
-        own_cost, limit = (
-            propagate_feature(arrays.graph, j, known, lows, highs, low, high, known[j]),
-            arrays.graph.limits[j],
+        limit = arrays.graph.limits[j]
+        own_cost, left_low, left_high = propagate_feature(
+            arrays.graph, j, known, lows, highs, low, high, known[j]
         )
-        cost += own_cost
+        push = least_push(low, high, left_low, left_high)
+        cost += (
+            np.inf
+            if abs(push) > limit.max_push
+            else own_cost + trend_charge(arrays.penalty, person.trends[j], push)
+        )
         if not corner_only:
             axis.low, axis.high, axis.near = lows[j], highs[j], min(max(known[j], lows[j]), highs[j])
             detour = own_cost > limit.rate * abs(axis.near - known[j]) * (1 + 1e-12)

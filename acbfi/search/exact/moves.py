@@ -16,7 +16,7 @@ from ..._util.kernels import FALSE, TRUE, count_upto, inner_kernel
 from ...scm.intervals import child_range
 from .arrays import SearchArrays
 from .points import PersonArrays
-from ...table.cost import change_cost
+from ...table.cost import change_cost, trend_charge
 from ...table.limits import SINGLE, WHOLE, is_stuck, window
 
 # %% ../../../nbs/internals/09_search/11_exact/04_moves.ipynb #7ad5e834
@@ -27,6 +27,7 @@ MOVE = np.dtype(
         ("may_keep", "i8"),  # It starts with `KEPT`
         ("may_act", "i8"),  # The plans in question may set this mover
         ("least_cost", "f8"),
+        ("surcharge", "f8"),  # What any action on this side is charged for going against the trend
         *[
             (name, "f8") for name in ("unit", "fee")
         ],  # The mover costs `unit` for a unit of distance, and at least `fee`
@@ -121,6 +122,14 @@ _FURTHEST = 1e100  # For a formula with no bounds
 
 
 @inner_kernel
+def _affordable(move: Any, now: float, budget: float) -> float:
+    "The most distance that `budget` pays for."
+    if budget < move.surcharge:
+        return 0.0
+    return float((budget - move.surcharge) / move.cost + 1e-9 * abs(now) if move.cost > 0 else np.inf)
+
+
+@inner_kernel
 def _narrow_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Floats, budget: float) -> None:
     "Shrink the hull to what `budget` pays for at the moves' costs."
     grid = arrays.grid
@@ -130,10 +139,8 @@ def _narrow_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: F
         low = min(now, low, grid[down.first] if down.first <= down.last else now)
         high = max(now, high, grid[up.last] if up.first <= up.last else now)
         low, high = max(low, hull[move_of(m, False)]), min(high, hull[move_of(m, True)])
-        if down.cost > 0:
-            low = max(low, now - budget / down.cost - 1e-9 * abs(now))
-        if up.cost > 0:
-            high = min(high, now + budget / up.cost + 1e-9 * abs(now))
+        low = max(low, now - _affordable(down, now, budget))
+        high = min(high, now + _affordable(up, now, budget))
         hull[move_of(m, False)], hull[move_of(m, True)] = np.nextafter(low, -np.inf), high
         down.far = up.far = down.passes = up.passes = 0.0
         if np.isnan(now):  # so that no split cuts its interval
@@ -161,6 +168,12 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
             arrays.barred[j] or is_stuck(limits, grid, j, person.known[j])
         )
         down.may_act = up.may_act = down.first < below or up.first < above or up.may_keep != 0
+        # Which way an action on a descendant goes depends on the other actions, so only a box can charge it.
+        trend = 0.0 if arrays.follows[m] else person.trends[j]
+        down.surcharge, up.surcharge = (
+            trend_charge(arrays.penalty, trend, -1.0),
+            trend_charge(arrays.penalty, trend, 1.0),
+        )
         down.passes = up.passes = down.far = up.far = 0.0
         down.unit = up.unit = limits[j].rate
         hull[move_of(m, False)], hull[move_of(m, True)] = -np.inf, np.inf

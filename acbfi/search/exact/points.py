@@ -40,6 +40,7 @@ class PersonArrays(NamedTuple):
     state: Any  # One record
     row: Floats
     known: Floats  # The row with special codes as gaps
+    trends: Floats  # By feature: the way that helps, -1 or 1; or 0
     levels: Floats  # By condition: `reject_below` and `accept_from`
     active: Flags  # By condition: it applies, and isn't waiting
     lows: Floats
@@ -54,7 +55,9 @@ def person_arrays(arrays: SearchArrays) -> PersonArrays:
     lows, highs = np.empty((2, 2 * d + len(arrays.sums)))
     levels, active = np.empty((count, 2)), np.empty(count, bool)
     walking, leaves = np.empty((2, len(arrays.roots)), np.uint32), np.empty(len(arrays.roots))
-    return PersonArrays(np.zeros(1, STATE), row, known, levels, active, lows, highs, walking, leaves)
+    return PersonArrays(
+        np.zeros(1, STATE), row, known, np.zeros(d), levels, active, lows, highs, walking, leaves
+    )
 
 # %% ../../../nbs/internals/09_search/11_exact/03_points.ipynb #7d15e8c3
 @inner_kernel

@@ -95,6 +95,7 @@ class _People(NamedTuple):
     refused: Floats  # The signatures of near ties among overshoots that the real model has refused
     max_changes: Floats  # By feature, in place of the levers' own; or no columns
     max_pushes: Floats  # Likewise
+    trends: Floats  # By feature; or no columns
     until_first: bool  # Stop once somebody has a sure plan
     trusts_ties: bool
     found: Candidates
@@ -120,6 +121,8 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
             workspace.arrays.graph.limits[j].max_change = max_change
         for j, max_push in enumerate(people.max_pushes[i]):
             workspace.arrays.graph.limits[j].max_push = max_push
+        for j, trend in enumerate(people.trends[i]):
+            workspace.person.trends[j] = trend
         _search_person(search, stack, space)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
@@ -208,14 +211,28 @@ def exact_search(
     found = _candidates((len(X), 1 + NEAR_TIES * room), len(movers))
     if max_pushes is None and problem.max_pushes is not None:
         max_pushes = np.tile(problem.max_pushes, (len(X), 1))
-    optional = [X[:, :0] if each is None else each for each in (refused, max_changes, max_pushes)]
+    optional = [
+        X[:, :0] if each is None else each
+        for each in (refused, max_changes, max_pushes, problem.trends_at(X))
+    ]
     inputs = X, problem.features.without_codes(X), levels_for(problem, X), *optional
-    rows, known, levels, refused, max_changes, max_pushes = map(kernel_ready, inputs)
+    rows, known, levels, refused, max_changes, max_pushes, trends = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
     first = np.zeros(1, np.int64)
     people = _People(
-        rows, known, levels, refused, max_changes, max_pushes, until_first, trusts_ties, found, states, first
+        rows,
+        known,
+        levels,
+        refused,
+        max_changes,
+        max_pushes,
+        trends,
+        until_first,
+        trusts_ties,
+        found,
+        states,
+        first,
     )
     _search_everyone(problem, room, people)
 

@@ -66,6 +66,7 @@ def _skip_hopeless(
     "Cut off the near end of the frame's option, as far as its first promising band. Whether any is left."
     frame = stack.frames[depth]
     piece = _piece_at(arrays, person, moves, frame, stack.options[depth, frame.option])
+    spare -= moves[piece.move].surcharge
     if not piece.cost < spare:
         return False
     band, unit = (
@@ -266,10 +267,15 @@ def _first_frame(search: BoxSearch, stack: SetStack, size: int, overshoots: bool
 
 # %% ../../../nbs/internals/09_search/11_exact/12_subset_search.ipynb #c8c4300d
 @inner_kernel
-def _push_frame(stack: SetStack, depth: int, piece: Piece, stop: int, left: int) -> None:
+def _push_frame(stack: SetStack, moves: Any, depth: int, piece: Piece, stop: int, left: int) -> None:
     "Start the frame above `depth`, whose options are the later ones on other levers."
     frame, child = stack.frames[depth], stack.frames[depth + 1]
-    child.options, child.start, child.stop, child.spent = 0, frame.stop, stop, frame.spent + piece.cost
+    child.options, child.start, child.stop, child.spent = (
+        0,
+        frame.stop,
+        stop,
+        frame.spent + piece.cost + moves[piece.move].surcharge,
+    )
     for g, settled in enumerate(stack.settled[depth]):
         stack.settled[depth + 1, g] = settled
     last = frame.options if left > 1 else 0
@@ -328,5 +334,5 @@ def search_sets(search: BoxSearch, stack: SetStack, space: Any, size: int) -> No
         piece = cut_piece(arrays, person, reach.moves, frame, move, left, budget)
         stop = filter_leaves(reach, boxes.lists, frame, left, piece, budget)
         state.work += 1 + (frame.stop - frame.start) // 4 + (stop - frame.stop) // 2
-        _push_frame(stack, depth, piece, stop, left)
+        _push_frame(stack, reach.moves, depth, piece, stop, left)
         depth, is_new = depth + 1, True
