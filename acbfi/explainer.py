@@ -41,48 +41,518 @@ from .table.schema import Rows, read_row, read_rows
 if TYPE_CHECKING:
     from acbfi.widget import Exploration
 
-# %% ../nbs/08_explainer.ipynb #e16c0258
-def _further_conditions(problem: Problem, policy: Mapping[str, str], plausibility: float | None) -> list[str]:
-    "A line for each thing that a plan must satisfy beside the models."
-    lines = []
-    if policy:
-        lines.append(f"Policy: {'; '.join(f'{name} ({text})' for name, text in policy.items())}.")
-    if rules := problem.rules:
-        lines.append(f"Rules: {'; '.join(rule.name for rule in rules)}.")
-    if problem.tolerance:
-        room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
-        lines.append(f"Tolerance: a plan still holds if its actions are overshot by {room}.")
-    if plausibility is not None:
-        lines.append(
-            f"Plausibility: no plan leads into the most unusual {100 * plausibility:g}% of the background."
+# %% ../nbs/08_explainer.ipynb #dd1baf90
+class Explainer:
+    """Causal recourse for one model and one goal.
+
+    Parameters
+    ----------
+    model
+        A fitted estimator or Pipeline, or a function from a DataFrame to scores.
+    background
+        Rows as the model takes them, usually its training data, without the target.
+    domain
+        A `Domain`: what can change, and what follows. Diagnosis and `what_if` need none.
+    desired
+        A class label, or a set of labels of which any will do. For a regressor or a function,
+        `(low, high)`, with `None` for an open end.
+    threshold
+        The least probability of `desired`, between 0 and 1. Without it, the goal is the model's own
+        predicted label.
+    max_levers
+        The most actions in a plan, at least 1.
+    lever_penalty
+        Added to the cost for each action, when choosing between plans. At 0, only the cost counts.
+    random_state
+        Seeds the choice of reference rows.
+    challengers
+        More fitted models that a plan must satisfy too, such as those from `make_challengers`.
+    policy
+        Knock-out conditions that a row must meet beside the model, as a dict from names to expressions,
+        such as `{"affordable": "dti <= 0.4"}`. One that reads a missing value fails.
+    tolerance
+        The plan must still hold if its numeric actions are overshot, together, by up to this many scales.
+        `math.inf` gives "or more" advice.
+    plausibility
+        A share between 0 and 1. The result may be no more unusual than this share of the background's most
+        unusual rows, or than the person is now.
+
+    Attributes
+    ----------
+    scm
+        The fitted `SCM`, which keeps to the domain's roles and bounds.
+
+    Raises
+    ------
+    TypeError
+        If an argument is of the wrong kind.
+    ValueError
+        If the model, the background, the domain and the goal don't fit together, or a setting is out of range.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from acbfi import Domain, Explainer
+    >>> X = pd.DataFrame({"savings": range(0, 1000, 10)})
+    >>> explainer = Explainer(lambda rows: rows.savings, X, Domain(mutable=["savings"]), desired=(600, None))
+    >>> explainer.prescribe({"savings": 100}).actions
+    {'savings': 600}
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        background: pd.DataFrame,
+        domain: Domain | None = None,
+        *,
+        desired: Any,
+        threshold: float | None = None,
+        max_levers: int = 3,
+        lever_penalty: float = 0.5,
+        random_state: int = 0,
+        challengers: Sequence[Any] = (),
+        policy: Mapping[str, str] | None = None,
+        tolerance: float = 0,
+        plausibility: float | None = None,
+    ) -> None:
+        if domain is not None and not isinstance(domain, Domain):
+            raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
+        if not isinstance(challengers, list | tuple):
+            raise TypeError("challengers must be a list of fitted models.")
+        self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
+        problem, self.scm = build_problem(
+            [model, *challengers],
+            background,
+            self.domain,
+            goal_of(desired, threshold),
+            max_levers,
+            lever_penalty,
+            random_state,
+            policy,
+            tolerance,
+            plausibility,
         )
-    return lines
+        self._stamp = Stamp(problem, self.domain)
+        self._policy = dict(policy or {})
+        self._plausibility = None if plausibility is None else float(plausibility)
 
+    @property
+    def features(self) -> pd.DataFrame:
+        """Each feature's kind, role, bounds, step and scale, as a DataFrame.
 
-def _cell(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ", ".join(map(brief, value))
-    return "" if pd.isna(value) else brief(value)
+        Its column `assumed` says which of them came from the data and not from you.
+        """
+        return self._problem.features.table()
 
+    def diagnose(self, row: Any, reference: int | pd.DataFrame = REFERENCES) -> Diagnosis:
+        """Why the model scores `row` as it does.
 
-def _labelled(results: ResultArrays, rows: Rows, settings: Settings) -> LabelledResults:
-    return LabelledResults(results, rows.schema, rows.index, settings)
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        reference
+            How many background rows to try pairs with, or a DataFrame of rows to use for every effect.
 
+        Returns
+        -------
+        Diagnosis
+            Each feature's causal effect, alone and in pairs.
 
-def _raising(results: ResultArrays) -> ResultArrays:
-    "For one person, a row that the model refuses is an error."
-    if results.status[0] == Status.invalid_row:
-        raise ValueError(results.note[0])
-    return results
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored.
+        """
+        return diagnose(self._problem, read_row(self._problem.schema, row), reference)
 
-# %% ../nbs/08_explainer.ipynb #7bdef2f8
-class _Base:
-    model: Any
-    challengers: tuple[Any, ...]
-    domain: Domain
-    _stamp: Stamp
-    _policy: dict[str, str]
-    _plausibility: float | None
+    def diagnose_many(self, rows: pd.DataFrame, reference: int | pd.DataFrame = REFERENCES) -> Population:
+        """Every row's diagnosis, and a summary by feature.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        reference
+            How many background rows to try pairs with, or a DataFrame of rows to use for every effect.
+
+        Returns
+        -------
+        Population
+            The diagnoses. A row that can't be read or scored is skipped and listed.
+
+        Raises
+        ------
+        ValueError
+            If a column is missing.
+        """
+        read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
+        return diagnose_all(self._problem, read, reference)
+
+    def prescribe(
+        self,
+        row: Any,
+        method: str | Search = "auto",
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Plan:
+        """The cheapest actions that meet the goal.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        method
+            How to search. Use `"auto"` for advice. The others are there for comparison.
+
+            - `"auto"` minimises cost plus lever penalty over all allowed plans: by the exact search where
+              the model can be read, and otherwise by a general one. It alone can prove its answer.
+            - `"igbs"` is the paper's beam search, over the target set and six values per lever. Pass a
+              `Beam` to change its settings.
+            - `"untargeted"` is the same beam over all levers, with no diagnosis.
+            - `"wachter"` is the cheapest of 500 random draws, with no graph: a weak stand-in for Wachter's
+              optimiser.
+            - `"shap"` is a grid over the three levers with the largest SHAP values, with no graph.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Plan
+            The answer, even when there is no way to the goal: look at `Plan.status`.
+
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored, a limit doesn't suit its feature, or the domain doesn't say
+            what can change.
+        """
+        rows, search = read_row(self._problem.schema, row), search_of(method)
+        problem, settings = self._problem_for_advice(rows, search, exclude, levers)
+        results = solve(problem, rows.X, search)
+        _check_scored(results)
+        return Plan(LabelledResults(results, rows.schema, rows.index, settings), problem)
+
+    def prescribe_many(
+        self,
+        rows: pd.DataFrame,
+        method: str | Search = "auto",
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,
+        chunk_size: int | None = None,
+        progress: bool = True,
+    ) -> Plans:
+        """A plan for every row, each the same as `prescribe` gives.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        method
+            How to search, as in `prescribe`.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+        n_jobs
+            Workers, as in joblib: `-1` for every core.
+        chunk_size
+            Rows per task. It never changes the results.
+        progress
+            Whether to show a bar once a run has taken a few seconds.
+
+        Returns
+        -------
+        Plans
+            In the order of `rows`. A row that can't be read has the status `"invalid_row"`.
+
+        Raises
+        ------
+        ValueError
+            If a column is missing, a limit doesn't suit its feature, or the domain doesn't say what can
+            change.
+        """
+        read, search = read_rows(self._problem.schema, rows), search_of(method)
+        problem, settings = self._problem_for_advice(read, search, exclude, levers)
+        results = solve_all(problem, read, search, n_jobs, chunk_size, progress)
+        return Plans(LabelledResults(results, read.schema, read.index, settings), problem)
+
+    def alternatives(
+        self,
+        row: Any,
+        n: int = 3,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Plans:
+        """The cheapest plans with different levers, no set containing another.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        n
+            The most plans to return, at least 1.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Plans
+            Best first. The first is the one that `prescribe` gives.
+
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored, a limit doesn't suit its feature, or the domain doesn't say
+            what can change.
+        """
+        check_count("n", n)
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        results = concatenated(alternatives_for(problem, rows.X[0], n))
+        _check_scored(results)
+        index = rows.index.repeat(len(results.status))
+        return Plans(LabelledResults(results, rows.schema, index, settings), problem)
+
+    def schedule(
+        self,
+        row: Any,
+        periods: int = 24,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Schedule:
+        """The earliest period at which the goal can be met, and what to do in each period until then.
+
+        `Lever(per_period=)` sets each lever's pace, and `Domain(drift=)` what changes by itself.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        periods
+            The most periods to look ahead, from 0 to 1,200.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Schedule
+            The answer, even when the goal can't be met in time: look at `Schedule.status`.
+
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored, a limit doesn't suit its feature, or the domain doesn't say
+            what can change.
+        """
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        schedule = schedule_of(problem, rows, 0, settings, self.domain.drift, check_periods(periods))
+        if schedule.status == "invalid_row":
+            raise ValueError(schedule.message)
+        return schedule
+
+    def schedule_many(
+        self,
+        rows: pd.DataFrame,
+        periods: int = 24,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,
+    ) -> Schedules:
+        """A schedule for every row, each the same as `schedule` gives.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        periods
+            The most periods to look ahead, from 0 to 1,200.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+        n_jobs
+            Threads, as in joblib.
+
+        Returns
+        -------
+        Schedules
+            In the order of `rows`. A row that can't be read has the status `"invalid_row"`.
+
+        Raises
+        ------
+        ValueError
+            If a column is missing, a limit doesn't suit its feature, or the domain doesn't say what can
+            change.
+        """
+        read = read_rows(self._problem.schema, rows)
+        problem, settings = self._problem_for_advice(read, None, exclude, levers)
+        return schedules_of(problem, read, settings, self.domain.drift, check_periods(periods), n_jobs)
+
+    def what_if(self, row: Any, actions: Mapping[Name, Any]) -> Plan:
+        """What follows from your own actions, and whether it meets the goal.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        actions
+            A dict of levers and their new values, which may be off the step grid.
+
+        Returns
+        -------
+        Plan
+            Its status is `"not_found"` if the actions fall short.
+
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored, or the domain doesn't allow the actions.
+        """
+        rows = read_row(self._problem.schema, row)
+        problem = self._problem.with_schema(rows.schema)
+        results = try_actions(problem, rows.X[0], actions)
+        _check_scored(results)
+        settings = self._settings(problem, method="what_if")
+        return Plan(LabelledResults(results, rows.schema, rows.index, settings), problem)
+
+    def verify(self, plans: Plan | Plans) -> pd.DataFrame:
+        """Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed.
+
+        Parameters
+        ----------
+        plans
+            A `Plan` or `Plans`, made by any explainer or loaded from a file.
+
+        Returns
+        -------
+        DataFrame
+            A row per plan, with these columns:
+
+            - `held`, `holds`: whether it met the goal then, and whether it does now.
+            - `reason`: why it doesn't hold. Empty if it does.
+            - `score_then`, `score_now`, `cost_then`, `cost_now`: the score after the actions, and their cost.
+            - `mismatch`: what the record has that its actions don't give today: its scores, its cost or a
+              downstream value. Empty if all agree.
+            - `model_changed`, `challengers_changed`, `domain_changed`, `policy_changed`: whether today's
+              differ from the record's, or `<NA>` if that can't be told.
+
+        Raises
+        ------
+        TypeError
+            If `plans` is anything else, such as a path. Read a file with `Plans.load`.
+        """
+        stored = labelled_results(plans)
+        self._stamp.check()
+        problem = self._problem
+        return recheck(problem, self._settings(problem), stored)
+
+    def report(
+        self,
+        row: Any,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        periods: int | None = None,
+        period_name: str = "period",
+        template: str | os.PathLike[str] | None = None,
+    ) -> Report:
+        """One printable page for the person: the decision, the main reasons, a plan and its alternatives.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+        periods
+            Add a schedule of up to this many periods.
+        period_name
+            What one period is called, such as `"month"`.
+        template
+            Your own Jinja template: its path, or its text.
+
+        Returns
+        -------
+        Report
+            The page, which shows in Jupyter and can be saved as HTML.
+
+        Raises
+        ------
+        ValueError
+            If the row can't be read or scored, a limit doesn't suit its feature, or the domain doesn't say
+            what can change.
+        OSError
+            If the template's file can't be read.
+        """
+        page, exclude = load_template(template), as_tuple("exclude", exclude)
+        plans = self.alternatives(row, exclude=exclude, levers=levers)
+        problem, timing = self._problem.with_schema(labelled_results(plans).schema), None
+        if periods is not None:
+            schedule = self.schedule(row, periods, exclude=exclude, levers=levers)
+            timing = schedule_text(problem, schedule, periods, period_name)
+        return Report(page.render(report_variables(problem, plans, timing)))
+
+    def explore(
+        self,
+        row: Any,
+        *,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> "Exploration":
+        """A Jupyter widget to try actions by hand, lock some, and ask for the best plan from the rest.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Exploration
+            The widget, which needs a running kernel. End a cell with it to show it.
+
+        Raises
+        ------
+        ImportError
+            If ipywidgets isn't installed.
+        ValueError
+            As in `prescribe`, or if more than 200 levers can be moved.
+        """
+        try:
+            import ipywidgets  # type: ignore[import-untyped, unused-ignore]  # noqa: F401
+        except ImportError:
+            raise ImportError("explore needs ipywidgets: pip install 'acbfi[notebooks]'.") from None
+        from acbfi.widget import Exploration
+
+        rows = read_row(self._problem.schema, row)
+        problem = self._problem_for_advice(rows, None, exclude, levers)[0]
+
+        def current_problem() -> Problem:
+            nonlocal problem
+            problem = problem.current()
+            return problem
+
+        return Exploration(current_problem, rows.X[0])
 
     @property
     def _problem(self) -> Problem:
@@ -91,11 +561,6 @@ class _Base:
         if (problem := stamp.problem.current()) is not stamp.problem:
             self._stamp = Stamp(problem, self.domain)
         return problem
-
-    @property
-    def features(self) -> pd.DataFrame:
-        "Each feature's kind, role, bounds, step and scale."
-        return self._problem.features.table()
 
     def _settings(self, problem: Problem, method: str = "auto", **limits: Any) -> Settings:
         return Settings(
@@ -126,237 +591,57 @@ class _Base:
         method = search.name if search else "auto"
         return problem, self._settings(problem, method, exclude=exclude, levers=dict(levers or {}))
 
-# %% ../nbs/08_explainer.ipynb #420a112d
-class _Diagnosing(_Base):
-    def diagnose(
-        self,
-        row: Any,
-        reference: int | pd.DataFrame = REFERENCES,  # How many background rows to try pairs with, or the rows
-    ) -> Diagnosis:
-        "Why the model scores `row` as it does: each feature's causal effect, alone and in pairs."
-        return diagnose(self._problem, read_row(self._problem.schema, row), reference)
-
-    def diagnose_many(
-        self,
-        rows: pd.DataFrame,
-        reference: int | pd.DataFrame = REFERENCES,
-    ) -> Population:
-        "Every row's diagnosis, and a summary by feature. A row that can't be read or scored is skipped and listed."
-        read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
-        return diagnose_all(self._problem, read, reference)
-
-# %% ../nbs/08_explainer.ipynb #8378ce72
-class _Prescribing(_Base):
-    def prescribe(
-        self,
-        row: Any,
-        method: str | Search = "auto",  # Or "igbs", "untargeted", "wachter" or "shap"
-        *,
-        exclude: Iterable[Name] = (),  # Levers that this person can't use
-        levers: Mapping[Name, Lever] | None = None,  # Their own limits. Settings left out keep the domain's
-    ) -> Plan:
-        "The cheapest actions that meet the goal."
-        rows, search = read_row(self._problem.schema, row), search_of(method)
-        problem, settings = self._problem_for_advice(rows, search, exclude, levers)
-        return Plan(_labelled(_raising(solve(problem, rows.X, search)), rows, settings), problem)
-
-    def prescribe_many(
-        self,
-        rows: pd.DataFrame,
-        method: str | Search = "auto",
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-        n_jobs: int | None = None,  # Workers, as in joblib
-        chunk_size: int | None = None,  # Rows per task. It never changes the results
-        progress: bool = True,  # Show a bar once a run has taken a few seconds
-    ) -> Plans:
-        "A plan for every row, each the same as `prescribe` gives. A row that can't be read is `invalid_row`."
-        read, search = read_rows(self._problem.schema, rows), search_of(method)
-        problem, settings = self._problem_for_advice(read, search, exclude, levers)
-        return Plans(
-            _labelled(solve_all(problem, read, search, n_jobs, chunk_size, progress), read, settings), problem
-        )
-
-    def alternatives(
-        self,
-        row: Any,
-        n: int = 3,  # The most plans to return
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-    ) -> Plans:
-        "The cheapest plans with different levers, no set containing another. The first is `prescribe`'s."
-        check_count("n", n)
-        rows = read_row(self._problem.schema, row)
-        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
-        plans = alternatives_for(problem, rows.X[0], n)
-        _raising(plans[0])
-        return Plans(
-            LabelledResults(concatenated(plans), rows.schema, rows.index.repeat(len(plans)), settings),
-            problem,
-        )
-
-# %% ../nbs/08_explainer.ipynb #b7982f68
-class _Scheduling(_Base):
-    def schedule(
-        self,
-        row: Any,
-        periods: int = 24,  # The most periods to look ahead
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-    ) -> Schedule:
-        "The earliest period at which the goal can be met, and what to do in each period until then."
-        rows = read_row(self._problem.schema, row)
-        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
-        schedule = schedule_of(problem, rows, 0, settings, self.domain.drift, check_periods(periods))
-        if schedule.status == "invalid_row":
-            raise ValueError(schedule.message)
-        return schedule
-
-    def schedule_many(
-        self,
-        rows: pd.DataFrame,
-        periods: int = 24,
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-        n_jobs: int | None = None,  # Threads
-    ) -> Schedules:
-        "A schedule for every row, each the same as `schedule` gives."
-        read = read_rows(self._problem.schema, rows)
-        problem, settings = self._problem_for_advice(read, None, exclude, levers)
-        return schedules_of(problem, read, settings, self.domain.drift, check_periods(periods), n_jobs)
-
-# %% ../nbs/08_explainer.ipynb #f2a7a3f2
-class _Checking(_Base):
-    def what_if(
-        self,
-        row: Any,
-        actions: Mapping[Name, Any],  # Levers and their new values, which may be off the step grid
-    ) -> Plan:
-        "What follows from your own actions, and whether it meets the goal."
-        rows = read_row(self._problem.schema, row)
-        problem = self._problem.with_schema(rows.schema)
-        results = _raising(try_actions(problem, rows.X[0], actions))
-        return Plan(_labelled(results, rows, self._settings(problem, method="what_if")), problem)
-
-    def verify(
-        self,
-        plans: Plan | Plans,  # Made by any explainer, or loaded from a file
-    ) -> pd.DataFrame:
-        "Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed."
-        stored = labelled_results(plans)
-        self._stamp.check()
-        problem = self._problem
-        return recheck(problem, self._settings(problem), stored)
-
-# %% ../nbs/08_explainer.ipynb #bf4f9c60
-class _Presenting(_Prescribing, _Scheduling):
-    def report(
-        self,
-        row: Any,
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-        periods: int | None = None,  # Add a schedule of up to this many
-        period_name: str = "period",  # What one is called, such as "month"
-        template: str | os.PathLike[str] | None = None,  # Your own Jinja template: its path, or its text
-    ) -> Report:
-        "One printable page for the person: the decision, the main reasons, a plan and its alternatives."
-        page, exclude = load_template(template), as_tuple("exclude", exclude)
-        plans = self.alternatives(row, exclude=exclude, levers=levers)
-        problem, timing = self._problem.with_schema(labelled_results(plans).schema), None
-        if periods is not None:
-            schedule = self.schedule(row, periods, exclude=exclude, levers=levers)
-            timing = schedule_text(problem, schedule, periods, period_name)
-        return Report(page.render(report_variables(problem, plans, timing)))
-
-    def explore(
-        self,
-        row: Any,
-        *,
-        exclude: Iterable[Name] = (),
-        levers: Mapping[Name, Lever] | None = None,
-    ) -> "Exploration":
-        "A Jupyter widget to try actions by hand, lock some, and ask for the best plan from the rest."
-        try:
-            import ipywidgets  # type: ignore[import-untyped, unused-ignore]  # noqa: F401
-        except ImportError:
-            raise ImportError("explore needs ipywidgets: pip install 'acbfi[notebooks]'.") from None
-        from acbfi.widget import Exploration
-
-        rows = read_row(self._problem.schema, row)
-        problem = self._problem_for_advice(rows, None, exclude, levers)[0]
-
-        def current_problem() -> Problem:
-            nonlocal problem
-            problem = problem.current()
-            return problem
-
-        return Exploration(current_problem, rows.X[0])
-
-# %% ../nbs/08_explainer.ipynb #dd1baf90
-class Explainer(_Presenting, _Checking, _Diagnosing):
-    "Causal recourse for one model and one goal."
-
-    def __init__(
-        self,
-        model: Any,  # A fitted estimator or Pipeline, or a function from a DataFrame to scores
-        background: pd.DataFrame,  # Rows as the model takes them, usually its training data, without the target
-        domain: Domain | None = None,  # What can change, and what follows. Diagnosis and `what_if` need none
-        *,
-        desired: Any,  # A class label; for a regressor or a function, `(low, high)` with `None` for an open end
-        threshold: float | None = None,  # The least probability of `desired`, in place of the predicted label
-        max_levers: int = 3,  # The most actions in a plan
-        lever_penalty: float = 0.5,  # Added to the cost for each action, when choosing between plans
-        random_state: int = 0,  # Picks the reference rows
-        challengers: Sequence[Any] = (),  # More models that a plan must satisfy too
-        policy: Mapping[str, str] | None = None,  # Named conditions that a row must meet, beside the model
-        tolerance: float = 0,  # A plan must hold if its numeric actions are overshot by up to this many scales
-        plausibility: float | None = None,  # No plan may lead into this share of the most unusual rows
-    ) -> None:
-        if domain is not None and not isinstance(domain, Domain):
-            raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
-        if not isinstance(challengers, list | tuple):
-            raise TypeError("challengers must be a list of fitted models.")
-        self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
-        problem, self.scm = build_problem(
-            [model, *challengers],
-            background,
-            self.domain,
-            goal_of(desired, threshold),
-            max_levers,
-            lever_penalty,
-            random_state,
-            policy,
-            tolerance,
-            plausibility,
-        )
-        self._stamp = Stamp(problem, self.domain)
-        self._policy = dict(policy or {})
-        self._plausibility = None if plausibility is None else float(plausibility)
-
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]
         name = type(final).__name__ if hasattr(final, "predict") else "a function"
         others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
-        sizes = counted(len(problem.features.levers), "lever"), counted(len(self.domain.edges), "edge")
+        levers, edges = (
+            counted(len(problem.features.levers), "lever"),
+            counted(len(self.domain.edges), "edge"),
+        )
+        goal, actions = problem.features.words.goal(problem.goal), counted(problem.max_levers, "action")
         search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
         if problem.why_not_exact:
             search = (
                 f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
             )
         return [
-            f"Explainer for {name}{others}, with {sizes[0]} and {sizes[1]}.",
-            f"Goal: {problem.features.words.goal(problem.goal)}, in at most {counted(problem.max_levers, 'action')}.",
-            *_further_conditions(problem, self._policy, self._plausibility),
+            f"Explainer for {name}{others}, with {levers} and {edges}.",
+            f"Goal: {goal}, in at most {actions}.",
+            *self._further_conditions(problem),
             f"Search: {search}.",
         ]
+
+    def _further_conditions(self, problem: Problem) -> list[str]:
+        "A line for each thing that a plan must satisfy beside the models."
+        lines = []
+        if self._policy:
+            lines.append(f"Policy: {'; '.join(f'{name} ({text})' for name, text in self._policy.items())}.")
+        if rules := problem.rules:
+            lines.append(f"Rules: {'; '.join(rule.name for rule in rules)}.")
+        if problem.tolerance:
+            room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
+            lines.append(f"Tolerance: a plan still holds if its actions are overshot by {room}.")
+        if self._plausibility is not None:
+            lines.append(
+                f"Plausibility: no plan leads into the most unusual {100 * self._plausibility:g}% of the background."
+            )
+        return lines
 
     def __repr__(self) -> str:
         return "\n".join(self._summary())
 
     def _repr_html_(self) -> str:
         return html(*self._summary(), self.features.astype(object).map(_cell))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(brief, value))
+    return "" if pd.isna(value) else brief(value)
+
+
+def _check_scored(results: ResultArrays) -> None:
+    "For one person, a row that the model refuses is an error."
+    if results.status[0] == Status.invalid_row:
+        raise ValueError(results.note[0])

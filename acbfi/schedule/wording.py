@@ -16,7 +16,7 @@ from .._util.arrays import Floats
 from .._util.text import brief, counted, joined, sentence
 from ..domain.labels import Words
 from ..plans.collection import labelled_results
-from ..plans.plan import Plan, rooms_of
+from ..plans.plan import Plan
 from ..plans.ranges import origins
 from ..plans.wording import Change, PlanWording, Room, action_phrase, effect_phrase, room_phrase
 from .earliest import NO_PATH, NO_STEPS, NO_VALUE
@@ -55,7 +55,7 @@ class ScheduleWording:
         return bool((self.results.status[:-1] == Status.infeasible).all())
 
     def action_phrases(self, with_rooms: bool) -> list[str]:
-        rooms = rooms_of(self.plan) if with_rooms and self.plan.actions else {}
+        rooms = self.plan._rooms() if with_rooms and self.plan.actions else {}
         changes = PlanWording(labelled_results(self.plan)).actions
         return [_paced_action(self, change, rooms.get(change.feature)) for change in changes]
 
