@@ -22,6 +22,9 @@ from .plans.durability import durability
 from .plans.plan import Plan
 from .schedule.schedule import Schedule, Schedules
 from .scm.scm import SCM
+from .suggest.suggest import suggest_domain
+
+Domain._suggester = suggest_domain
 
 # %% ../nbs/reference/01_api.ipynb #6c0042ab
 __version__ = "0.2.0"

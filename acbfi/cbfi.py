@@ -138,18 +138,52 @@ def _model_for(estimator: Any, others: Rows, person: Rows, label: Any) -> Model:
 
 
 def local_cbfi(
-    model: Any,  # A fitted estimator or Pipeline, or a function from a DataFrame to numbers
-    row: Any,  # A Series, a one-row DataFrame or a dict
+    model: Any,
+    row: Any,
     background: pd.DataFrame,
     *,
-    features: Any = None,  # Names and lists of names, or a dict of named sets; by default, every feature
-    pairs: bool = False,  # Report every pair of those
-    probability_of: Any = None,  # Use the numeric form, on the probability of this label
-    reference: int = 1000,  # The most background rows to use
-    one_hot: Mapping[Name, Sequence[Name]] | None = None,  # As in `Domain`
-    random_state: int = 0,  # Picks the reference rows
+    features: Any = None,
+    pairs: bool = False,
+    probability_of: Any = None,
+    reference: int = 1000,
+    one_hot: Mapping[Name, Sequence[Name]] | None = None,
+    random_state: int = 0,
 ) -> pd.DataFrame:
-    "`g1` to `g4` and `importance` for one prediction. A numeric output has no `g2` or `g3`."
+    """Case-based feature importance for one prediction.
+
+    Parameters
+    ----------
+    model
+        A fitted estimator or Pipeline, or a function from a DataFrame to numbers.
+    row
+        One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+    background
+        A DataFrame of reference rows, usually the training data.
+    features
+        A list of names and of lists of names, or a dict of named sets. If left out, every feature.
+    pairs
+        Report every pair of those features or sets.
+    probability_of
+        Use the numeric form, on the probability of this label.
+    reference
+        The most background rows to use.
+    one_hot
+        A feature's dummy columns, as in `Domain`.
+    random_state
+        A whole number that seeds the choice of reference rows.
+
+    Returns
+    -------
+    DataFrame
+        A row per feature or set, with `g1` to `g4` and `importance`, which is `g1 + g4`. The numeric form
+        has NaN for `g2` and `g3`. With `pairs`, it has a row per pair and the column `joint`.
+
+    Raises
+    ------
+    ValueError
+        If a feature is unknown, the model refuses the row, `pairs` has fewer than two sets, or more than 50
+        million rows would be scored.
+    """
     check_count("reference", reference)
     frame = as_frame(background, "The background")
     schema = schema_of(frame, Domain(one_hot=one_hot or {}))
@@ -175,16 +209,49 @@ def local_cbfi(
 # %% ../nbs/03_cbfi.ipynb #a27c07cd
 def global_cbfi(
     model: Any,
-    X: pd.DataFrame,  # Preferably rows that the model wasn't trained on
-    y: Any,  # Their true labels or numbers, matched by position
+    X: pd.DataFrame,
+    y: Any,
     *,
-    features: Any = None,  # As in `local_cbfi`
-    by_class: bool = False,  # A table for each true label, under a first index level
-    repeats: int = 5,  # Shuffles to average over
+    features: Any = None,
+    by_class: bool = False,
+    repeats: int = 5,
     one_hot: Mapping[Name, Sequence[Name]] | None = None,
     random_state: int = 0,
 ) -> pd.DataFrame:
-    "`g1` to `g4` and `importance` over a data set. Rows with gaps are left out if the model refuses them."
+    """Case-based feature importance over a data set.
+
+    Parameters
+    ----------
+    model
+        A fitted estimator or Pipeline, or a function from a DataFrame to numbers.
+    X
+        A DataFrame, preferably of rows that the model wasn't trained on. Those with gaps are left out if
+        the model refuses them.
+    y
+        Their true labels or numbers, matched by position.
+    features
+        A list of names and of lists of names, or a dict of named sets. If left out, every feature.
+    by_class
+        Give a table for each true label, under a first index level.
+    repeats
+        How many shuffles to average over.
+    one_hot
+        A feature's dummy columns, as in `Domain`.
+    random_state
+        A whole number that seeds the shuffles.
+
+    Returns
+    -------
+    DataFrame
+        A row per feature or set, with `g1` to `g4` and `importance`, which is `g1 + g4`. A numeric output
+        has NaN for `g2` and `g3`.
+
+    Raises
+    ------
+    ValueError
+        If `y` doesn't suit `X` or the model, a feature is unknown, `by_class` is asked of a model with no
+        classes, or more than 50 million rows would be scored.
+    """
     check_count("repeats", repeats)
     frame, truth = as_frame(X, "X"), np.asarray(y)
     if truth.shape != (len(frame),) or pd.isna(truth).any():

@@ -20,14 +20,30 @@ from ..domain.domain import Domain
 # %% ../../nbs/reference/03_datasets.ipynb #d1769e7d
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    "A table of people, their outcomes, and what they can change."
+    """A table of people, their outcomes, and what they can change.
 
-    X: pd.DataFrame  # The features
-    y: pd.Series  # 1 for the adverse outcome, otherwise 0
-    domain: Domain  # Illustrative roles, limits and graph
-    paper_domain: Domain  # The paper's edges and immutable columns
-    description: str  # What the data is, and whose
-    truth: Mapping[Name, Callable[[pd.DataFrame], pd.Series]] = field(default_factory=dict)  # If synthetic
+    Attributes
+    ----------
+    X
+        The features, in their own units and with text as text.
+    y
+        1 for the adverse outcome, otherwise 0.
+    domain
+        Illustrative roles, limits and graph.
+    paper_domain
+        The paper's edges and immutable columns.
+    description
+        What the data is, and whose.
+    truth
+        For synthetic data, the true mechanisms, as a function for each child. Otherwise it is empty.
+    """
+
+    X: pd.DataFrame
+    y: pd.Series
+    domain: Domain
+    paper_domain: Domain
+    description: str
+    truth: Mapping[Name, Callable[[pd.DataFrame], pd.Series]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows, columns = self.X.shape
@@ -89,17 +105,52 @@ def _dataset(name: str, X: pd.DataFrame, adverse: pd.Series, description: str) -
 
 
 def load(name: str) -> Dataset:
-    "One of the datasets in `NAMES`. Only `loan` needs a download, once."
+    """Load one of the paper's datasets. Only `"loan"` needs a download, once.
+
+    Parameters
+    ----------
+    name
+        One of `datasets.NAMES`: `"diabetes"`, `"loan"`, `"german_credit"`, `"adult"`, `"insurance"` or
+        `"breast_cancer"`.
+
+    Returns
+    -------
+    Dataset
+        Its rows, outcomes and domains.
+
+    Raises
+    ------
+    ValueError
+        If the name is unknown, or the stored copy of the loan data is damaged.
+    OSError
+        If the loan data can't be downloaded. Fetch it yourself, and set the environment variable
+        `ACBFI_DATA` to its folder.
+    """
     if name not in NAMES:
         raise unknown("dataset", name, NAMES)
     return _dataset(name, *_table(name), _DESCRIPTIONS[name])
 
 # %% ../../nbs/reference/03_datasets.ipynb #39896cd9
-def make_loans(
-    n: int = 5000,  # Number of rows, up to 20 million
-    random_state: int | None = 0,  # Seed
-) -> Dataset:
-    "Synthetic loans from a known causal model, whose mechanisms are in `.truth`."
+def make_loans(n: int = 5000, random_state: int | None = 0) -> Dataset:
+    """Draw synthetic loans from a known causal model.
+
+    Parameters
+    ----------
+    n
+        The number of rows, up to 20 million.
+    random_state
+        A whole number that seeds the draw, or `None` for a new draw each time.
+
+    Returns
+    -------
+    Dataset
+        It has the columns and domains of `"loan"`, and the true mechanisms in `truth`.
+
+    Raises
+    ------
+    ValueError
+        If `n` isn't a whole number in that range.
+    """
     X, defaulted = draw_loans(n, random_state)
     description = (
         "Synthetic loans, drawn from a known causal model; no row is a real person. Adverse: default."

@@ -7,7 +7,6 @@ __all__ = ['REFERENCES', 'Diagnosis', 'Reference', 'read_reference', 'effects_ta
 
 # %% ../../nbs/internals/08_diagnosis/02_person.ipynb #bff2cf4a
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,39 +27,134 @@ from ..table.schema import Rows, as_frame, read_rows
 # %% ../../nbs/internals/08_diagnosis/02_person.ipynb #507b20dd
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
-    "Which features, alone and together, hold one person's score where it is."
+    """Which features, alone and together, hold one person's score where it is.
 
-    effects: pd.DataFrame  # By feature: `c_g1`, `c_g4`, their standard errors, `score`, `target`, `dominant`
-    pairs: pd.DataFrame  # The symmetric table of C_G4
-    pairs_se: pd.DataFrame  # Its standard errors
-    targets: list[Name]  # The target set, strongest first
-    row: dict[Name, Any]  # The person's values
-    score: float  # Their score
-    met: bool  # Whether they meet the goal already
-    goal: Goal  # What was asked for
-    evaluations: int  # Rows scored
-    failed_policies: dict[str, str]  # The name and text of each policy that they fail
-    model_accepts: bool  # Whether their score alone meets the goal
+    It comes from `Explainer.diagnose`. An effect is the mean gain toward the goal when features take other
+    people's values. The page "Causal diagnosis" defines the numbers.
 
-    words: Words  # The domain's labels
+    Attributes
+    ----------
+    effects
+        A row per feature: the main effect `c_g1`, the interaction `c_g4`, their standard errors `c_g1_se`
+        and `c_g4_se`, `score`, `target` and `dominant`, which is `"main"` or `"interaction"`, whichever is
+        larger in size.
+    pairs
+        The symmetric table of C_G4, the interaction of each pair.
+    pairs_se
+        Its standard errors.
+    targets
+        The target set, strongest first.
+    row
+        The person's values.
+    score
+        Their score.
+    met
+        Whether they meet the goal already.
+    goal
+        What was asked for.
+    evaluations
+        How many rows were scored.
+    failed_policies
+        The name and text of each policy that they fail.
+    model_accepts
+        Whether their score alone meets the goal.
+    """
+
+    effects: pd.DataFrame
+    pairs: pd.DataFrame
+    pairs_se: pd.DataFrame
+    targets: list[Name]
+    row: dict[Name, Any]
+    score: float
+    met: bool
+    goal: Goal
+    evaluations: int
+    failed_policies: dict[str, str]
+    model_accepts: bool
+
+    words: Words
     _reasons: Reasons
 
-    def reasons(
-        self,
-        top: int = 4,  # The most reasons to give
-    ) -> list[str]:
-        "Any failed policies, the main reasons for the score, and then the strongest interaction if there is room."
-        failed = map(partial(_policy_sentence, self), self._reasons.of_policies(0))
-        main = map(partial(_score_sentence, self), self._reasons.of_score(0, check_count("top", top)))
-        return [*failed, *main, *_interaction(self)][:top]
+    def reasons(self, top: int = 4) -> list[str]:
+        """The reasons for the outcome, as sentences.
 
-    def reason_table(
-        self,
-        top: int = 4,  # The most reasons to give
-    ) -> pd.DataFrame:
-        "Failed policies and then the main reasons: code, value, direction, effect and whether one can act."
+        Parameters
+        ----------
+        top
+            The most reasons to give.
+
+        Returns
+        -------
+        list of str
+            Any failed policies, the main reasons for the score, and then the strongest interaction if there
+            is room.
+
+        Raises
+        ------
+        ValueError
+            If `top` isn't a positive whole number.
+        """
+        failed = map(self._policy_sentence, self._reasons.of_policies(0))
+        main = map(self._score_sentence, self._reasons.of_score(0, check_count("top", top)))
+        return [*failed, *main, *self._interaction_sentence()][:top]
+
+    def reason_table(self, top: int = 4) -> pd.DataFrame:
+        """The reasons for the outcome, as a table: failed policies, and then the main reasons.
+
+        Parameters
+        ----------
+        top
+            The most reasons to give.
+
+        Returns
+        -------
+        DataFrame
+            A row per reason, by rank: its `code`, `feature`, `reason` (the name to show), `value`,
+            `direction` and `effect`, and whether it is `actionable`.
+
+        Raises
+        ------
+        ValueError
+            If `top` isn't a positive whole number.
+        """
         rows = self._reasons.of(0, check_count("top", top))
         return reason_frame(rows, pd.RangeIndex(1, len(rows) + 1, name="rank"))
+
+    def _would_be(self, gain: float) -> str:
+        way = "higher" if gain * self.goal.sign(np.array([self.score]))[0] > 0 else "lower"
+        words, goal = self.words, self.goal
+        return f"{words.score_name(goal)} would be {words.score_change(goal, gain)} {way}"
+
+    def _score_sentence(self, row: Reason) -> str:
+        judgement = f"counts {'toward' if self.met else 'against'} the goal"
+        if row.direction.startswith("too") and row.reason == self.words.name(row.feature):
+            judgement = f"is {row.direction}"
+        verb = "is" if row.reason == self.words.name(row.feature) else "are"
+        code = f" (reason {row.code})" if row.code else ""
+        return (
+            f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
+            f"{self._would_be(row.effect)} on average{code}."
+        )
+
+    def _policy_sentence(self, row: Reason) -> str:
+        judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
+        text = self.failed_policies[str(row.code)]
+        return (
+            f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
+        )
+
+    def _interaction_sentence(self) -> list[str]:
+        "A sentence on the strongest pair, if any pair interacts."
+        pairs = self.pairs.to_numpy()
+        i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
+        noise = noise_level(self.score, self.effects["c_g1"])
+        if abs(pairs[i, j]) <= noise or self.failed_policies and self.model_accepts:
+            return []
+        one, other = (self.words.name(self.pairs.index[k]) for k in (i, j))
+        return [
+            f"{one} and {other} {'act together' if pairs[i, j] > 0 else 'overlap'}: with other people's values "
+            f"for both, {self._would_be(pairs[i, j])} than their separate effects add up to."
+        ]
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:
         words, goal = self.words, self.goal
@@ -77,49 +171,11 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         start, _, end = self._parts()
-        reasons = dict.fromkeys([*self.reasons(), *_interaction(self)])
+        reasons = dict.fromkeys([*self.reasons(), *self._interaction_sentence()])
         return "\n".join([start, *(f"- {reason}" for reason in reasons), end])
 
     def _repr_html_(self) -> str:
         return html(*self._parts())
-
-# %% ../../nbs/internals/08_diagnosis/02_person.ipynb #ebede03d
-def _would_be(diagnosis: Diagnosis, gain: float) -> str:
-    way = "higher" if gain * diagnosis.goal.sign(np.array([diagnosis.score]))[0] > 0 else "lower"
-    words, goal = diagnosis.words, diagnosis.goal
-    return f"{words.score_name(goal)} would be {words.score_change(goal, gain)} {way}"
-
-
-def _score_sentence(diagnosis: Diagnosis, row: Reason) -> str:
-    judgement = f"counts {'toward' if diagnosis.met else 'against'} the goal"
-    if row.direction.startswith("too") and row.reason == diagnosis.words.name(row.feature):
-        judgement = f"is {row.direction}"
-    verb = "is" if row.reason == diagnosis.words.name(row.feature) else "are"
-    code = f" (reason {row.code})" if row.code else ""
-    return (
-        f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
-        f"{_would_be(diagnosis, row.effect)} on average{code}."
-    )
-
-
-def _policy_sentence(diagnosis: Diagnosis, row: Reason) -> str:
-    judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
-    text = diagnosis.failed_policies[str(row.code)]
-    return f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
-
-
-def _interaction(diagnosis: Diagnosis) -> list[str]:
-    "A sentence on the strongest pair, if any pair interacts."
-    pairs = diagnosis.pairs.to_numpy()
-    i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
-    noise = noise_level(diagnosis.score, diagnosis.effects["c_g1"])
-    if abs(pairs[i, j]) <= noise or diagnosis.failed_policies and diagnosis.model_accepts:
-        return []
-    one, other = (diagnosis.words.name(diagnosis.pairs.index[k]) for k in (i, j))
-    return [
-        f"{one} and {other} {'act together' if pairs[i, j] > 0 else 'overlap'}: with other people's values "
-        f"for both, {_would_be(diagnosis, pairs[i, j])} than their separate effects add up to."
-    ]
 
 # %% ../../nbs/internals/08_diagnosis/02_person.ipynb #70a335c9
 REFERENCES = 50
@@ -166,8 +222,8 @@ def effects_table(effects: Effects, index: pd.Index) -> pd.DataFrame:
 
 def diagnose(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> Diagnosis:
     "The diagnosis of the one person in `rows`."
-    failed = problem.with_schema(rows.schema).policy_failures(rows.X[0])
     whole = problem.with_schema(rows.schema)
+    failed = whole.policy_failures(rows.X[0])
     problem, others = read_reference(whole.alone(), reference)
     verdict, schema = problem.judge(rows.X), rows.schema
     score, accepted = float(verdict.score[0]), bool(verdict.met[0])

@@ -25,21 +25,49 @@ from ..table.schema import Rows
 # %% ../../nbs/internals/08_diagnosis/03_population.ipynb #e191b463
 @dataclass(frozen=True, eq=False, repr=False)
 class Population:
-    "The diagnoses of many people, and their summary."
+    """The diagnoses of many people, and their summary.
 
-    effects: pd.DataFrame  # By person and feature, with the columns of `Diagnosis.effects`
-    summary: pd.DataFrame  # By feature: `c_g1`, `c_g4`, `score`, `target` and `bottleneck`
-    pairs: pd.DataFrame  # The symmetric table of mean C_G4
-    skipped: pd.Series  # Why, for each row that couldn't be diagnosed
-    words: Words  # The domain's labels
+    It comes from `Explainer.diagnose_many`. A person's bottleneck is their strongest target.
+
+    Attributes
+    ----------
+    effects
+        A row per person and feature, with the columns of `Diagnosis.effects`.
+    summary
+        A row per feature: the mean `c_g1`, `c_g4` and `score`, and the shares of people for whom it is a
+        `target` and the `bottleneck`.
+    pairs
+        The symmetric table of mean C_G4.
+    skipped
+        Why, for each row that couldn't be diagnosed.
+    """
+
+    effects: pd.DataFrame
+    summary: pd.DataFrame
+    pairs: pd.DataFrame
+    skipped: pd.Series
+    words: Words
     _index: pd.Index
     _reasons: Reasons
 
-    def reason_table(
-        self,
-        top: int = 4,  # The most reasons for each person
-    ) -> pd.DataFrame:
-        "Everyone's `Diagnosis.reason_table`, by person and rank."
+    def reason_table(self, top: int = 4) -> pd.DataFrame:
+        """Everyone's reasons, in one table.
+
+        Parameters
+        ----------
+        top
+            The most reasons for each person.
+
+        Returns
+        -------
+        DataFrame
+            A row per person and rank, with the columns of `Diagnosis.reason_table`.
+
+        Raises
+        ------
+        ValueError
+            If `top` isn't a positive whole number.
+        """
         top = min(check_count("top", top), len(self.summary) + len(self._reasons.policies))
         each = [self._reasons.of(i, top) for i in range(self.people)]
         filled = np.arange(top) < np.array(list(map(len, each)))[:, None]
@@ -48,7 +76,7 @@ class Population:
 
     @property
     def people(self) -> int:
-        "How many were diagnosed."
+        "How many people were diagnosed, which leaves out those in `skipped`."
         return len(self.effects) // len(self.summary)
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:

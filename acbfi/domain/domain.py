@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, fields
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from .._util.names import Name, as_tuple, listing, plain
 from .elicit import elicit_domain
@@ -65,34 +65,108 @@ def _implied_edges(formulas: Mapping[Name, str], names: Iterable[Name]) -> list[
     return edges
 
 # %% ../../nbs/01_domain.ipynb #0c45c5fe
+MECHANISM_FORMS = ("linear", "multiplicative")
+_STATE_ROLES = (
+    "Say what a person can change, or a plan could ask them to change their age or race. Pass "
+    "Domain(mutable=[...]) with the features that a plan may set, or Domain(immutable=[...]) with "
+    "those that it may not. Domain(immutable=[]) frees every column."
+)
+
+
 @dataclass(frozen=True, repr=False)
 class Domain:
-    "What may change and what causes what. To prescribe, list either `immutable` or `mutable`."
+    """What may change and what causes what.
 
-    edges: Any = ()  # `(parent, child)` pairs, or a networkx `DiGraph`
-    immutable: Sequence[Name] | None = None  # Never change; `[]` frees every column
-    indirect: Sequence[Name] = ()  # Change only through the graph
-    levers: Mapping[Name, Lever] = field(default_factory=dict)  # Limits, by column
-    mechanisms: Mapping[Name, Any] = field(default_factory=dict)  # A child's form, estimator or function
-    one_hot: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # A feature's dummy columns
-    reasons: Mapping[tuple[Name, Name], str] = field(default_factory=dict)  # Why each edge is there
-    mutable: Sequence[Name] | None = None  # The only features that a plan may set
-    formulas: Mapping[Name, str] = field(default_factory=dict)  # How each derived column is computed
-    rules: Sequence[str] = ()  # What is possible: no plan may break one
-    thermometer: Mapping[Name, Sequence[Name]] = field(default_factory=dict)  # Nested dummies, lowest first
-    labels: Mapping[Name, Label] = field(default_factory=dict)  # How features and the score read
-    drift: Mapping[Name, float] = field(default_factory=dict)  # What changes by itself in each period
-    untied: Sequence[Name] = ()  # Features whose ties to others in the data plans needn't keep
+    To prescribe, list either `immutable` or `mutable`. A domain checks itself when it is made, and its
+    names are checked against the data when an `Explainer` is built. It is frozen: get a changed copy with
+    `dataclasses.replace`. Each argument is also an attribute.
+
+    Parameters
+    ----------
+    edges
+        `(parent, child)` pairs, or a networkx `DiGraph`, with no cycle.
+    immutable
+        Features that never change. `[]` frees every column.
+    indirect
+        Features that no plan sets, but that follow their parents.
+    levers
+        A `Lever` for each feature that has limits.
+    mechanisms
+        By child: `"linear"`, `"multiplicative"`, an estimator (used as it is, if it is fitted), or a
+        function from a DataFrame of its parents to its values. A child that is left out gets a line, or a
+        product of powers where that fits decisively better.
+    one_hot
+        A name for each group of exclusive dummy columns, with its columns. The group acts as one feature.
+    reasons
+        Why each edge is there, by `(parent, child)`, for whoever reviews the file.
+    mutable
+        The only features that a plan may set. The rest are immutable, unless they are derived, or the graph
+        leads to them from a lever.
+    formulas
+        An expression for each column that is computed from others, such as `"amount / income"`. It implies
+        its edges, can't be set, and costs nothing.
+    rules
+        Expressions that no plan may break, such as `"amount >= 0.5 * before(amount)"`. One that the row
+        breaks already may not be made worse, and one that reads a gap or a special code must hold whatever
+        that hides.
+    thermometer
+        A name for each group of nested dummy columns, with its columns, lowest first. The group acts as one
+        ordered feature.
+    labels
+        A `Label` by feature, and under `Label.SCORE` for the score.
+    drift
+        By numeric feature, what it gains by itself in each period of a schedule.
+    untied
+        Features that plans may move apart from the labels that they always have in the background.
+
+    Raises
+    ------
+    TypeError
+        If an argument is of the wrong kind, such as one name in place of a list.
+    ValueError
+        If the graph has a cycle, an expression can't be read, or a setting contradicts another or could
+        have no effect.
+
+    Examples
+    --------
+    >>> domain = Domain(
+    ...     edges=[("bmi", "glucose"), ("glucose", "insulin")],
+    ...     mutable=["bmi", "glucose"],
+    ...     levers={"bmi": Lever("down", low=18.5)},
+    ...     rules=["bmi >= 0.8 * before(bmi)"],
+    ... )
+    """
+
+    edges: Any = ()
+    immutable: Sequence[Name] | None = None
+    indirect: Sequence[Name] = ()
+    levers: Mapping[Name, Lever] = field(default_factory=dict)
+    mechanisms: Mapping[Name, Any] = field(default_factory=dict)
+    one_hot: Mapping[Name, Sequence[Name]] = field(default_factory=dict)
+    reasons: Mapping[tuple[Name, Name], str] = field(default_factory=dict)
+    mutable: Sequence[Name] | None = None
+    formulas: Mapping[Name, str] = field(default_factory=dict)
+    rules: Sequence[str] = ()
+    thermometer: Mapping[Name, Sequence[Name]] = field(default_factory=dict)
+    labels: Mapping[Name, Label] = field(default_factory=dict)
+    drift: Mapping[Name, float] = field(default_factory=dict)
+    untied: Sequence[Name] = ()
+
+    # Suggesting builds on the layers above this one, so `acbfi/__init__.py` supplies the function.
+    _suggester: ClassVar[Callable[[Any, Any, Any], "Domain"]]
 
     def __post_init__(self) -> None:
-        for prepare in (_tidied, _with_formulas_replaced):
-            vars(self).update(prepare(self))
-        for check in (_check_graph, _check_roles, _check_groups, _check_labels, _check_drift):
-            check(self)
+        vars(self).update(self._normalised())
+        vars(self).update(self._with_formulas_replaced())
+        self._check_graph()
+        self._check_roles()
+        self._check_groups()
+        self._check_labels()
+        self._check_drift()
 
     @property
     def all_edges(self) -> tuple[tuple[Name, Name], ...]:
-        "`edges`, and those that the formulas imply."
+        "The `(parent, child)` pairs in `edges`, and those that the formulas imply."
         return tuple(dict.fromkeys([*self.edges, *_implied_edges(self.formulas, self.names())]))
 
     def check_roles_stated(self) -> None:
@@ -102,7 +176,10 @@ class Domain:
 
     def names(self) -> list[Name]:
         "Every feature that the domain mentions outside an expression, a label or `untied`."
-        return _mentioned(self)
+        nodes = [node for edge in self.edges for node in edge]
+        roles = [*(self.immutable or ()), *self.indirect, *(self.mutable or ())]
+        described = [*self.levers, *self.formulas, *self.mechanisms, *self.drift]
+        return list(dict.fromkeys([*nodes, *roles, *described]))
 
     def columns_read(self) -> list[str]:
         "Every column that a formula or a rule reads."
@@ -110,170 +187,221 @@ class Domain:
         return list(dict.fromkeys(name for text in texts for name in parse_expression(text).term.inputs()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        "Write a TOML file that a reviewer can read and edit. Mechanisms that are code can't be stored."
+        """Write a TOML file that a reviewer can read and edit.
+
+        Parameters
+        ----------
+        path
+            The file, as text or a `Path`. It is replaced whole, or not at all.
+
+        Raises
+        ------
+        ValueError
+            If a mechanism is an estimator or a function, since the file holds no code, or if the file would
+            be too large to load.
+        OSError
+            If the file can't be written.
+        """
         write_domain(path, vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        "Read a TOML domain file. It runs no code, and an unknown key is an error."
+        """Read a TOML domain file. It runs no code.
+
+        Parameters
+        ----------
+        path
+            The file, as text or a `Path`.
+
+        Returns
+        -------
+        Domain
+            The domain in the file.
+
+        Raises
+        ------
+        ValueError
+            If the file isn't a valid domain, has an unknown key, or is of a newer version.
+        OSError
+            If the file can't be read.
+        """
         return read_domain(path, cls)
 
     @classmethod
-    def elicit(
-        cls,
-        descriptions: Mapping[Name, str],  # What each column means; never rows
-        *,
-        ask: Callable[[str], str],  # Sends a prompt to a language model, and returns its reply
-    ) -> Self:
-        "A language model's draft of the graph and roles, with its `reasons`. Review it before use."
+    def elicit(cls, descriptions: Mapping[Name, str], *, ask: Callable[[str], str]) -> Self:
+        """Ask a language model for a draft of the graph and roles. Review it before use.
+
+        Parameters
+        ----------
+        descriptions
+            A dict of what each column means. No rows are sent.
+        ask
+            A function that sends a prompt to a language model, and returns the text of its reply. It is
+            called a second time if the first reply can't be used.
+
+        Returns
+        -------
+        Domain
+            The draft, with the model's reason for each edge in `reasons`.
+
+        Raises
+        ------
+        TypeError
+            If `descriptions` isn't a dict of texts, or `ask` doesn't return text.
+        ValueError
+            If there are no columns or too many, or neither reply gives a valid domain.
+        """
         return elicit_domain(descriptions, ask, cls)
 
     @classmethod
-    def suggest(
-        cls,
-        X: Any,  # Rows as the model takes them, without the target
-        model: Any = None,  # A fitted model, whose trends are then reported
-        *,
-        desired: Any = None,  # As in `Explainer`. With it, those trends become directions
-    ) -> "Domain":
-        "A draft to review: the formulas, rules, groups, codes and directions in the data, with `.evidence`."
-        from acbfi.suggest.suggest import suggest_domain  # it builds on the rest of the library
+    def suggest(cls, X: Any, model: Any = None, *, desired: Any = None) -> "Domain":
+        """Draft a domain from the formulas, rules, groups, codes and directions in the data.
 
-        return suggest_domain(X, model, desired)
+        Parameters
+        ----------
+        X
+            A DataFrame of rows as the model takes them, without the target.
+        model
+            A fitted model, whose trends are then reported.
+        desired
+            The outcome that is wanted, as in `Explainer`. With it, those trends become directions.
+
+        Returns
+        -------
+        Domain
+            A draft to review, whose `evidence` is a DataFrame with a row for each suggestion. It has no
+            roles yet: finish it with `dataclasses.replace(draft, mutable=[...])`.
+
+        Raises
+        ------
+        ValueError
+            If `desired` comes without a `model`, or `X` has more than 500 numeric columns.
+        """
+        return Domain._suggester(X, model, desired)
 
     def __repr__(self) -> str:
-        return _as_code(self)
+        given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})]
+        lines = "".join(f"    {name}={getattr(self, name)!r},\n" for name in given)
+        return f"Domain(\n{lines})" if given else "Domain()"
 
-# %% ../../nbs/01_domain.ipynb #4728e072
-def _mentioned(domain: Domain) -> list[Name]:
-    nodes = [node for edge in domain.edges for node in edge]
-    roles = [*(domain.immutable or ()), *domain.indirect, *(domain.mutable or ())]
-    described = [*domain.levers, *domain.formulas, *domain.mechanisms, *domain.drift]
-    return list(dict.fromkeys([*nodes, *roles, *described]))
+    def _normalised(self) -> dict[str, Any]:
+        "The arguments as tuples and copied dicts, so that a domain doesn't change when they do."
+        tidy: dict[str, Any] = {"edges": read_edges(self.edges)}
+        for name in (
+            "levers",
+            "mechanisms",
+            "one_hot",
+            "thermometer",
+            "reasons",
+            "formulas",
+            "labels",
+            "drift",
+        ):
+            if not isinstance(value := getattr(self, name), Mapping):
+                raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
+            tidy[name] = dict(value)
+        tidy["drift"] = {name: plain(amount) for name, amount in self.drift.items()}
+        if isinstance(self.rules, Mapping):
+            raise TypeError("rules must be a list of texts. Named conditions go in Explainer(policy={...}).")
+        tidy["rules"] = as_tuple("rules", self.rules)
+        for i, rule in enumerate(tidy["rules"]):
+            _parsed(f"rules[{i}]", rule)
+        for role in ("immutable", "indirect", "mutable", "untied"):
+            if role in ("indirect", "untied") or getattr(self, role) is not None:
+                tidy[role] = tuple(dict.fromkeys(as_tuple(role, getattr(self, role))))
+        for kind in ("one_hot", "thermometer"):
+            tidy[kind] = {name: as_tuple(f"{kind}[{name!r}]", group) for name, group in tidy[kind].items()}
+        return tidy
 
-
-def _as_code(domain: Domain) -> str:
-    given = [f.name for f in fields(domain) if getattr(domain, f.name) not in (f.default, {})]
-    lines = "".join(f"    {name}={getattr(domain, name)!r},\n" for name in given)
-    return f"Domain(\n{lines})" if given else "Domain()"
-
-# %% ../../nbs/01_domain.ipynb #744b7216
-def _tidied(domain: Domain) -> dict[str, Any]:
-    tidy: dict[str, Any] = {"edges": read_edges(domain.edges)}
-    for name in ("levers", "mechanisms", "one_hot", "thermometer", "reasons", "formulas", "labels", "drift"):
-        if not isinstance(value := getattr(domain, name), Mapping):
-            raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
-        tidy[name] = dict(value)
-    tidy["drift"] = {name: plain(amount) for name, amount in domain.drift.items()}
-    if isinstance(domain.rules, Mapping):
-        raise TypeError("rules must be a list of texts. Named conditions go in Explainer(policy={...}).")
-    tidy["rules"] = as_tuple("rules", domain.rules)
-    for i, rule in enumerate(tidy["rules"]):
-        _parsed(f"rules[{i}]", rule)
-    for role in ("immutable", "indirect", "mutable", "untied"):
-        if role in ("indirect", "untied") or getattr(domain, role) is not None:
-            tidy[role] = tuple(dict.fromkeys(as_tuple(role, getattr(domain, role))))
-    for kind in ("one_hot", "thermometer"):
-        tidy[kind] = {name: as_tuple(f"{kind}[{name!r}]", group) for name, group in tidy[kind].items()}
-    return tidy
-
-
-def _with_formulas_replaced(domain: Domain) -> dict[str, Any]:
-    if both := [name for name in domain.formulas if isinstance(domain.mechanisms.get(name), str)]:
-        raise ValueError(f"{listing(both)} can't have both a formula and a fitted form: drop one of them.")
-    replaced = {name: text for name, text in domain.formulas.items() if name in domain.mechanisms}
-    return {
-        "formulas": {name: text for name, text in domain.formulas.items() if name not in replaced},
-        "edges": tuple(dict.fromkeys([*domain.edges, *_implied_edges(replaced, domain.names())])),
-        "indirect": tuple(dict.fromkeys([*domain.indirect, *replaced])),
-    }
-
-# %% ../../nbs/01_domain.ipynb #c28e56b8
-MECHANISM_FORMS = ("linear", "multiplicative")
-_STATE_ROLES = (
-    "Say what a person can change, or a plan could ask them to change their age or race. Pass "
-    "Domain(mutable=[...]) with the features that a plan may set, or Domain(immutable=[...]) with "
-    "those that it may not. Domain(immutable=[]) frees every column."
-)
-
-
-def _check_graph(domain: Domain) -> None:
-    edges, implied = set(domain.all_edges), set(_implied_edges(domain.formulas, domain.names()))
-    causal_order(domain.all_edges)
-    for parent, child in domain.edges:
-        if child in domain.formulas and (parent, child) not in implied:
+    def _with_formulas_replaced(self) -> dict[str, Any]:
+        "A derived column that is given a mechanism becomes indirect, with the formula's inputs as parents."
+        if both := [name for name in self.formulas if isinstance(self.mechanisms.get(name), str)]:
             raise ValueError(
-                f"There is an edge from {parent!r} to {child!r}, but its formula doesn't read it."
+                f"{listing(both)} can't have both a formula and a fitted form: drop one of them."
             )
-    children = {child for _, child in domain.edges}
-    for name, mechanism in domain.mechanisms.items():
-        if name not in children and mechanism != "linear":  # so that a linear graph's edges can be cut freely
-            raise ValueError(f"{name!r} has a mechanism, but no edge leads to it.")
-        if isinstance(mechanism, str):
-            if mechanism not in MECHANISM_FORMS:
+        replaced = {name: text for name, text in self.formulas.items() if name in self.mechanisms}
+        return {
+            "formulas": {name: text for name, text in self.formulas.items() if name not in replaced},
+            "edges": tuple(dict.fromkeys([*self.edges, *_implied_edges(replaced, self.names())])),
+            "indirect": tuple(dict.fromkeys([*self.indirect, *replaced])),
+        }
+
+    def _check_graph(self) -> None:
+        edges, implied = set(self.all_edges), set(_implied_edges(self.formulas, self.names()))
+        causal_order(self.all_edges)
+        for parent, child in self.edges:
+            if child in self.formulas and (parent, child) not in implied:
                 raise ValueError(
-                    f"mechanisms[{name!r}] is {mechanism!r}, but the forms are {listing(MECHANISM_FORMS)}. "
-                    "An expression goes in formulas."
+                    f"There is an edge from {parent!r} to {child!r}, but its formula doesn't read it."
                 )
-        elif isinstance(mechanism, type) or not (hasattr(mechanism, "fit") or callable(mechanism)):
-            raise TypeError(
-                f"mechanisms[{name!r}] must be a form, an estimator or a function of its parents."
-            )
-    if stray := [edge for edge in domain.reasons if edge not in edges]:
-        raise ValueError(f"There is a reason for {listing(stray)}, but no such edge.")
+        children = {child for _, child in self.edges}
+        for name, mechanism in self.mechanisms.items():
+            if (
+                name not in children and mechanism != "linear"
+            ):  # so that a linear graph's edges can be cut freely
+                raise ValueError(f"{name!r} has a mechanism, but no edge leads to it.")
+            if isinstance(mechanism, str):
+                if mechanism not in MECHANISM_FORMS:
+                    raise ValueError(
+                        f"mechanisms[{name!r}] is {mechanism!r}, but the forms are {listing(MECHANISM_FORMS)}. "
+                        "An expression goes in formulas."
+                    )
+            elif isinstance(mechanism, type) or not (hasattr(mechanism, "fit") or callable(mechanism)):
+                raise TypeError(
+                    f"mechanisms[{name!r}] must be a form, an estimator or a function of its parents."
+                )
+        if stray := [edge for edge in self.reasons if edge not in edges]:
+            raise ValueError(f"There is a reason for {listing(stray)}, but no such edge.")
 
+    def _check_roles(self) -> None:
+        listed = {role: getattr(self, role) or () for role in ("immutable", "indirect", "mutable")}
+        listed["derived"] = tuple(self.formulas)
+        for one, other in combinations(listed, 2):
+            both = [name for name in listed[one] if name in listed[other]]
+            if both and (one, other) != ("indirect", "derived"):
+                raise ValueError(f"{listing(both)} can't be both {one} and {other}.")
+        roles = {name: role for role, names in listed.items() for name in names}
+        children = [child for _, child in self.edges]
+        for name, lever in self.levers.items():
+            unlisted = "indirect" if self._may_be_among(name, children) else "not listed as mutable"
+            mutable = self.mutable is None or self._may_be_among(name, self.mutable)
+            check_suits_role(name, lever, roles.get(name) or ("mutable" if mutable else unlisted))
 
-def _may_be_among(domain: Domain, name: Name, names: Iterable[Name]) -> bool:
-    "Whether `names` may mean `name`, by one of its dummy columns. Only the data can say for sure."
-    parts = {**domain.one_hot, **domain.thermometer}.get(name, ())
-    return any(
-        listed == name or listed in parts or str(listed).startswith((f"{name}_", f"{name}="))
-        for listed in names
-    )
+    def _may_be_among(self, name: Name, names: Iterable[Name]) -> bool:
+        "Whether `names` may mean `name`, by one of its dummy columns. Only the data can say for sure."
+        parts = {**self.one_hot, **self.thermometer}.get(name, ())
+        return any(
+            listed == name or listed in parts or str(listed).startswith((f"{name}_", f"{name}="))
+            for listed in names
+        )
 
+    def _check_groups(self) -> None:
+        if both := [name for name in self.one_hot if name in self.thermometer]:
+            raise ValueError(f"{listing(both)} can't be both one_hot and thermometer.")
+        groups = [*self.one_hot.values(), *self.thermometer.values()]
+        dummies = [column for group in groups for column in group]
+        if len(set(dummies)) < len(dummies) or not all(groups):
+            raise ValueError("Each group of dummies needs at least one column, and no column can be in two.")
+        for name in self.thermometer:
+            if name in self.levers and self.levers[name].order:
+                raise ValueError(
+                    f"The thermometer {name!r} has the order of its columns, and takes no other."
+                )
 
-def _check_roles(domain: Domain) -> None:
-    listed = {role: getattr(domain, role) or () for role in ("immutable", "indirect", "mutable")}
-    listed["derived"] = tuple(domain.formulas)
-    for one, other in combinations(listed, 2):
-        both = [name for name in listed[one] if name in listed[other]]
-        if both and (one, other) != ("indirect", "derived"):
-            raise ValueError(f"{listing(both)} can't be both {one} and {other}.")
-    roles = {name: role for role, names in listed.items() for name in names}
-    children = [child for _, child in domain.edges]
-    for name, lever in domain.levers.items():
-        unlisted = "indirect" if _may_be_among(domain, name, children) else "not listed as mutable"
-        mutable = domain.mutable is None or _may_be_among(domain, name, domain.mutable)
-        check_suits_role(name, lever, roles.get(name) or ("mutable" if mutable else unlisted))
+    def _check_labels(self) -> None:
+        for name, label in self.labels.items():
+            if not isinstance(label, Label):
+                raise TypeError(
+                    f"labels[{name!r}] must be a Label, such as Label('loan amount'), not {label!r:.80}."
+                )
+            if name == Label.SCORE and label.code:
+                raise ValueError("The score isn't a reason, so its Label can't have a code.")
 
-
-def _check_groups(domain: Domain) -> None:
-    if both := [name for name in domain.one_hot if name in domain.thermometer]:
-        raise ValueError(f"{listing(both)} can't be both one_hot and thermometer.")
-    groups = [*domain.one_hot.values(), *domain.thermometer.values()]
-    dummies = [column for group in groups for column in group]
-    if len(set(dummies)) < len(dummies) or not all(groups):
-        raise ValueError("Each group of dummies needs at least one column, and no column can be in two.")
-    for name in domain.thermometer:
-        if name in domain.levers and domain.levers[name].order:
-            raise ValueError(f"The thermometer {name!r} has the order of its columns, and takes no other.")
-
-# %% ../../nbs/01_domain.ipynb #bfacbbd8
-def _check_labels(domain: Domain) -> None:
-    for name, label in domain.labels.items():
-        if not isinstance(label, Label):
-            raise TypeError(
-                f"labels[{name!r}] must be a Label, such as Label('loan amount'), not {label!r:.80}."
-            )
-        if name == Label.SCORE and label.code:
-            raise ValueError("The score isn't a reason, so its Label can't have a code.")
-
-
-def _check_drift(domain: Domain) -> None:
-    for name, amount in domain.drift.items():
-        if not isinstance(amount, Real) or isinstance(amount, bool) or not math.isfinite(amount):
-            raise ValueError(f"drift[{name!r}] must be a finite number, not {amount!r:.80}.")
-        if name in domain.formulas:
-            raise ValueError(
-                f"{name!r} is derived, so it can't drift. Give the drift to what its formula reads."
-            )
+    def _check_drift(self) -> None:
+        for name, amount in self.drift.items():
+            if not isinstance(amount, Real) or isinstance(amount, bool) or not math.isfinite(amount):
+                raise ValueError(f"drift[{name!r}] must be a finite number, not {amount!r:.80}.")
+            if name in self.formulas:
+                raise ValueError(
+                    f"{name!r} is derived, so it can't drift. Give the drift to what its formula reads."
+                )

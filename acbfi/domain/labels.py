@@ -31,13 +31,42 @@ def _check_text(what: str, text: Any) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Label:
-    "How a feature reads in sentences, tables and plots. Under the key `Label.SCORE`, how the score does."
+    """How a feature reads in sentences, tables and plots.
 
-    name: str | None = None  # As it reads in the middle of a sentence
-    unit: str | None = None  # A currency sign goes in front, and any other unit after
-    format: str | None = None  # For numbers, such as `",.0f"` or `".1%"`
-    categories: Mapping[Any, str] = field(default_factory=dict)  # Names for values, or for outcomes
-    code: str | None = None  # Its reason code. Features that share one count as one reason
+    Under the key `Label.SCORE` in `Domain(labels=...)`, it says how the score and the outcomes read. Each
+    argument is also an attribute.
+
+    Parameters
+    ----------
+    name
+        Its name, as it reads in the middle of a sentence.
+    unit
+        A currency sign goes in front of a number, and any other unit after it.
+    format
+        For numbers, such as `",.0f"` or `".1%"`: an optional `+`, `,` and precision, and then `f`, `d`,
+        `e`, `g` or `%`.
+    categories
+        A dict of names for its values or, under `Label.SCORE`, for the outcomes.
+    code
+        Its reason code. Features that share one count as one reason.
+
+    Raises
+    ------
+    TypeError
+        If a setting isn't text, or `categories` isn't a dict of texts.
+    ValueError
+        If a text is blank, or `format` is of another form.
+
+    Examples
+    --------
+    >>> labels = {"amount": Label("loan amount", unit="$", format=",.0f", code="A1")}
+    """
+
+    name: str | None = None
+    unit: str | None = None
+    format: str | None = None
+    categories: Mapping[Any, str] = field(default_factory=dict)
+    code: str | None = None
 
     SCORE: ClassVar[str] = "(score)"
 

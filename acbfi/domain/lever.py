@@ -18,19 +18,64 @@ from .._util.names import Name, as_tuple, listing, plain
 # %% ../../nbs/internals/03_domain/01_lever.ipynb #4d831442
 @dataclass(frozen=True, repr=False)
 class Lever:
-    "Limits on one column. `order` and `codes` describe it, so they suit a column of any role."
+    """Limits on one column, in its own units.
 
-    direction: Literal["up", "down"] | None = None  # The only way that an action may move it
-    low: Any = None  # Lowest value; a label, for ordered categories
-    high: Any = None  # Highest value
-    step: float | None = None  # It is set to multiples of this
-    values: Sequence[Any] | None = None  # The only values that it may be set to
-    order: Sequence[Any] | None = None  # Its categories, lowest first
-    max_change: float | None = None  # Largest move; in ranks, for ordered categories
-    weight: float = 1  # Multiplies the cost of a change
-    codes: Sequence[Any] | None = None  # Special codes, such as -9 for "no record"; `[]` for none
-    min_change: float | None = None  # Smallest move worth asking for; in ranks, for ordered categories
-    per_period: float | None = None  # Largest move in one period of a schedule; in ranks, likewise
+    `order` and `codes` describe the column, so they suit one of any role. Each argument is also an
+    attribute.
+
+    Parameters
+    ----------
+    direction
+        `"up"` if an action may only raise it, `"down"` if it may only lower it, or `None` for either.
+    low
+        The lowest value, or a label for ordered categories. If left out, it comes from the background. A
+        row that starts outside may stay there.
+    high
+        The highest value, likewise.
+    step
+        A positive number: an action sets it to a multiple of this. If left out, a round step that suits the
+        data.
+    values
+        A list of the only values that it may be set to.
+    order
+        Its categories, lowest first. A move then costs its weight for each rank.
+    max_change
+        The largest move; in ranks, for ordered categories.
+    weight
+        Multiplies the cost of a change.
+    codes
+        Special codes, such as -9 for "no record", which no plan moves to or from. If left out, they are
+        found in the background; `[]` says that there are none.
+    min_change
+        The smallest move worth asking for; in ranks, for ordered categories.
+    per_period
+        The largest move in one period of a schedule; in ranks, for ordered categories.
+
+    Raises
+    ------
+    TypeError
+        If a list is given for one value, or one value for a list.
+    ValueError
+        If a setting is out of range or contradicts another, as when `low` is above `high`, or `step` comes
+        with `values` or `order`.
+
+    Examples
+    --------
+    >>> gentle = Lever("down", max_change=30, step=5)
+    >>> degree = Lever("up", order=["school", "bachelor", "master"])
+    """
+
+    direction: Literal["up", "down"] | None = None
+    low: Any = None
+    high: Any = None
+    step: float | None = None
+    values: Sequence[Any] | None = None
+    order: Sequence[Any] | None = None
+    max_change: float | None = None
+    weight: float = 1
+    codes: Sequence[Any] | None = None
+    min_change: float | None = None
+    per_period: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("direction", "low", "high", "step", "max_change", "min_change", "weight", "per_period"):

@@ -73,8 +73,7 @@ def _searches(methods: Any) -> dict[str, Search | None]:
 # %% ../../nbs/reference/04_evaluation.ipynb #99596b3c
 def evaluate(
     explainer: Explainer,
-    rows: pd.DataFrame,  # Usually held-out rows that miss the goal
-    # A list of methods, or a dict that names them
+    rows: pd.DataFrame,
     methods: Iterable[str | Search] | Mapping[str, str | Search] = (
         "igbs",
         "untargeted",
@@ -83,7 +82,33 @@ def evaluate(
         "auto",
     ),
 ) -> pd.DataFrame:
-    "Run each method on `rows`, and measure every plan."
+    """Run each method on the same people, and measure every plan.
+
+    Parameters
+    ----------
+    explainer
+        An `Explainer`.
+    rows
+        A DataFrame of people, with the background's columns: usually held-out rows that miss the goal.
+    methods
+        A list of methods, as `Explainer.prescribe` takes them, or a dict that names them.
+
+    Returns
+    -------
+    DataFrame
+        A row per person and method, indexed by `position` and `method`. It has the person's `label`; the
+        plan's `status`, `success` and `actions`; `reference`, the status that `"auto"` gives; the metrics
+        `cost`, `l_active`, `l0`, `rcr`, `r_scm`, `d_m`, `delta_p` and `delta_p_per_l0`, which are NaN where
+        there is no plan; the `gap` to the proved optimum; and the evaluations and seconds of the diagnosis
+        and of the search.
+
+    Raises
+    ------
+    TypeError
+        If `rows` isn't a table, or `methods` is one name in place of a list.
+    ValueError
+        If `methods` is empty, or names an unknown method.
+    """
     searches = _searches(methods)
     default = _run(explainer, rows, None)
     labelled, reference = default[0]._labelled, default[0].to_frame()
@@ -124,11 +149,27 @@ _METRICS = (
 )
 
 
-def summarise(
-    results: pd.DataFrame,  # From `evaluate`, or several such tables joined by `pd.concat` with keys
-    by: str | list[str] = "method",  # Index levels or columns
-) -> pd.DataFrame:
-    "The number of people, the rates of success and the mean of each metric, by group."
+def summarise(results: pd.DataFrame, by: str | list[str] = "method") -> pd.DataFrame:
+    """Average the results over the people who need a plan.
+
+    Parameters
+    ----------
+    results
+        A table from `evaluate`, or several joined by `pd.concat` with keys.
+    by
+        The index level or column to group by, or a list of them.
+
+    Returns
+    -------
+    DataFrame
+        A row per group: the number of people in `rows`, the rate of `success`, `convergence` (that rate
+        among those for whom `"auto"` found a plan), and the mean of each metric.
+
+    Raises
+    ------
+    KeyError
+        If `results` has no such level or column.
+    """
     needy = results[~results["status"].isin(["already_met", "invalid_row"])]
     convergence = needy["success"].astype(float).where(needy["reference"].isin(["optimal", "found"]))
     groups = needy.assign(convergence=convergence).groupby(by, sort=False)
@@ -152,20 +193,58 @@ def _pair(results: pd.DataFrame, a: str, b: str) -> tuple[pd.DataFrame, pd.DataF
     return first.loc[shared], second.loc[shared]
 
 
-def both_succeed(
-    results: pd.DataFrame,
-    a: str,
-    b: str,
-    differ: bool = False,  # Keep only the people whose two plans differ
-) -> pd.DataFrame:
-    "Every method's rows for the people for whom both `a` and `b` made a plan."
+def both_succeed(results: pd.DataFrame, a: str, b: str, differ: bool = False) -> pd.DataFrame:
+    """Keep the people for whom two methods both made a plan.
+
+    Parameters
+    ----------
+    results
+        A table from `evaluate`, or several joined by `pd.concat` with keys.
+    a
+        One method's name in `results`.
+    b
+        The other's.
+    differ
+        Keep only the people whose two plans differ.
+
+    Returns
+    -------
+    DataFrame
+        Those people's rows of `results`, for every method.
+
+    Raises
+    ------
+    ValueError
+        If a method isn't in `results`, or tables were joined without keys.
+    """
     first, second = _pair(results, a, b)
     people = first.index[first["actions"] != second["actions"]] if differ else first.index
     return results[results.index.droplevel("method").isin(people)]
 
 
 def compare(results: pd.DataFrame, a: str, b: str) -> pd.DataFrame:
-    "By metric: each method's mean, how often it is the lower, and Wilcoxon's p-value, where both made a plan."
+    """Compare two methods person by person, where both made a plan.
+
+    Parameters
+    ----------
+    results
+        A table from `evaluate`, or several joined by `pd.concat` with keys.
+    a
+        One method's name in `results`.
+    b
+        The other's.
+
+    Returns
+    -------
+    DataFrame
+        A row per metric: the number of `pairs`, each method's mean, how often each is the lower, and the
+        `p_value` of a two-sided Wilcoxon signed-rank test, not corrected for the number of tests.
+
+    Raises
+    ------
+    ValueError
+        If a method isn't in `results`, or tables were joined without keys.
+    """
     from scipy.stats import wilcoxon
 
     (first, second), table = _pair(results, a, b), {}

@@ -57,13 +57,30 @@ def _beside(ax: Axes, table: pd.DataFrame, series: dict[str, tuple[str, str]]) -
     key(ax, handles)
 
 
-def decomposition(
-    diagnosis: Diagnosis,
-    ax: Axes | None = None,
-    *,
-    top: int = 15,  # The most features to show
-) -> Axes:
-    "Each feature's main effect beside its interactions, with standard errors."
+def decomposition(diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 15) -> Axes:
+    """Each feature's main effect beside its interactions, with standard errors.
+
+    Parameters
+    ----------
+    diagnosis
+        A `Diagnosis`, from `Explainer.diagnose` or `Plan.diagnosis`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show, strongest first.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `diagnosis` is another kind of result.
+    ValueError
+        If `top` isn't a positive whole number.
+    """
     expect(diagnosis, "effects", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = diagnosis.effects.iloc[strongest(diagnosis.effects["score"], top)]
     ax = rows(ax, [literal(diagnosis.words.name(name)) for name in table.index])
@@ -85,13 +102,30 @@ _CASES = {
 }
 
 
-def cbfi_shares(
-    table: pd.DataFrame,  # From `local_cbfi` or `global_cbfi`
-    ax: Axes | None = None,
-    *,
-    top: int = 15,
-) -> Axes:
-    "The four kinds of case for each feature or set, the most important first."
+def cbfi_shares(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 15) -> Axes:
+    """The four kinds of case for each feature or set.
+
+    Parameters
+    ----------
+    table
+        From `local_cbfi` or `global_cbfi`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most rows to show, the most important first.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `table` is another kind of result.
+    ValueError
+        If `top` isn't a positive whole number.
+    """
     expect(table, "importance", "the table from local_cbfi or global_cbfi")
     shown = table.iloc[strongest(table["importance"].abs(), top)]
     ax = rows(ax, [literal(name, 40) for name in shown.index], width=7)
@@ -130,13 +164,33 @@ def _ring(count: int) -> Any:
 
 
 def interaction_graph(
-    diagnosis: Diagnosis,  # Or the result of `diagnose_many`
-    ax: Axes | None = None,
-    *,
-    top: int = 10,  # The most features to show
-    pairs: int = 12,  # The most pairs to join
+    diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 10, pairs: int = 12
 ) -> Axes:
-    "Features on a ring, joined by their strongest interactions."
+    """Features on a ring, joined by their strongest interactions.
+
+    Parameters
+    ----------
+    diagnosis
+        A `Diagnosis` or a `Population`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show, strongest first.
+    pairs
+        The most pairs to join.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `diagnosis` is another kind of result.
+    ValueError
+        If `top` or `pairs` isn't a positive whole number.
+    """
     expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = _entangled(diagnosis.pairs, top)
     ax, places = canvas(ax, 7.5, 3.4 + 0.08 * len(table)), _ring(len(table))
@@ -167,13 +221,30 @@ def interaction_graph(
     return ax
 
 # %% ../../nbs/internals/16_plots/02_effects.ipynb #cd46f5b9
-def interaction_heatmap(
-    diagnosis: Diagnosis,  # Or the result of `diagnose_many`
-    ax: Axes | None = None,
-    *,
-    top: int = 15,
-) -> Axes:
-    "C_G4 for every pair: blue for synergy and vermilion for suppression."
+def interaction_heatmap(diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 15) -> Axes:
+    """C_G4 for every pair: blue for synergy and vermilion for suppression.
+
+    Parameters
+    ----------
+    diagnosis
+        A `Diagnosis` or a `Population`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show, strongest first.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `diagnosis` is another kind of result.
+    ValueError
+        If `top` isn't a positive whole number.
+    """
     expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     import seaborn as sns
 
@@ -200,13 +271,30 @@ def interaction_heatmap(
     return ax
 
 # %% ../../nbs/internals/16_plots/02_effects.ipynb #810b2381
-def population(
-    diagnoses: Any,  # From `explainer.diagnose_many`
-    ax: Axes | None = None,
-    *,
-    top: int = 15,
-) -> Axes:
-    "The population's bottlenecks, each with its strongest interaction."
+def population(diagnoses: Any, ax: Axes | None = None, *, top: int = 15) -> Axes:
+    """The population's bottlenecks, each with its strongest interaction.
+
+    Parameters
+    ----------
+    diagnoses
+        A `Population`, from `Explainer.diagnose_many`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show, strongest first.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `diagnoses` is another kind of result.
+    ValueError
+        If `top` isn't a positive whole number.
+    """
     expect(diagnoses, "summary", "the result of explainer.diagnose_many(rows)")
     summary = diagnoses.summary
     chosen = strongest(summary["bottleneck"] + 1e-6 * summary["target"], top)
@@ -221,13 +309,30 @@ def population(
     return ax
 
 
-def audit(
-    table: pd.DataFrame,  # From `plans.audit`
-    ax: Axes | None = None,
-    *,
-    top: int = 30,  # The most groups to show; the largest are kept
-) -> Axes:
-    "By group, the share with a plan, the share proved to have none, and the cost."
+def audit(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 30) -> Axes:
+    """By group, the share with a plan, the share proved to have none, and the cost.
+
+    Parameters
+    ----------
+    table
+        From `Plans.audit`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most groups to show. The largest are kept.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `table` is another kind of result.
+    ValueError
+        If `top` isn't a positive whole number.
+    """
     expect(table, "with_plan", "the table from plans.audit(by=...)")
     shown = table.iloc[sorted(strongest(table["people"], top))]
     groups = [

@@ -99,13 +99,33 @@ def _kept(
     return {names[i]: boxes[names[i]] for i in sorted(strongest(weight, top))}
 
 
-def causal_graph(
-    source: Plan | Explainer | SCM | Domain,
-    ax: Axes | None = None,
-    *,
-    top: int = 30,  # The most features to show
-) -> Axes:
-    "The causal graph. Given a plan, its levers and downstream changes are marked."
+def causal_graph(source: Plan | Explainer | SCM | Domain, ax: Axes | None = None, *, top: int = 30) -> Axes:
+    """The causal graph, with each feature's role.
+
+    Parameters
+    ----------
+    source
+        A `Plan`, an `Explainer`, an `SCM` or a `Domain`. A plan's actions and downstream changes are
+        marked.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show: those that change, then their neighbours, then the best connected.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `source` is none of those.
+    ValueError
+        If `top` isn't a positive whole number, or the plan is of an invalid row.
+    RuntimeError
+        If the plan was loaded from a file, and so has no model.
+    """
     edges, roles = _graph_of(source)
     words, changes = _words_of(source), {}
     if isinstance(source, Plan):
@@ -128,14 +148,32 @@ def causal_graph(
     return draw_graph(ax, boxes, colours, [], finish)
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #684810df
-def graph_check(
-    check: GraphCheck,
-    ax: Axes | None = None,
-    *,
-    top: int = 30,  # The most features to show
-    pairs: int = 6,  # The most contradictions to draw, largest first
-) -> Axes:
-    "The graph, with each mechanism's held-out fit and the independences that the data contradicts."
+def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pairs: int = 6) -> Axes:
+    """The graph, with each mechanism's held-out fit and the independences that the data contradicts.
+
+    Parameters
+    ----------
+    check
+        From `SCM.check`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    top
+        The most features to show.
+    pairs
+        The most contradictions to draw, largest first.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `check` is another kind of result.
+    ValueError
+        If `top` or `pairs` isn't a positive whole number.
+    """
     expect(check, "contradicted", "the result of scm.check()")
     failed = check.contradicted.iloc[strongest(check.contradicted["effect"], pairs)]
     doubts = list(zip(failed["feature"], failed["other"], strict=True))

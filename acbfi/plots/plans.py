@@ -82,7 +82,29 @@ def _steps(plan: Plan, problem: Problem, x: Floats, y: Floats) -> list[tuple[str
 
 # %% ../../nbs/internals/16_plots/05_plans.ipynb #b157e89d
 def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
-    "The score from before the plan to after it, with actions apart from downstream effects."
+    """The score from before the plan to after it, with actions apart from downstream effects.
+
+    Parameters
+    ----------
+    plan
+        A `Plan`, from `prescribe` or `what_if`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `plan` isn't one `Plan`.
+    ValueError
+        If the plan is of an invalid row.
+    RuntimeError
+        If the plan was loaded from a file, and so has no model.
+    """
     expect(plan, "actions", "one Plan")
     problem, x, actions = plan._with_model("waterfall")
     y = problem.apply(x[None], actions[None])[0][0]
@@ -190,12 +212,38 @@ def _map(problem: Problem, x: Floats, actions: Floats, two: list[int], values: S
 # %% ../../nbs/internals/16_plots/05_plans.ipynb #8eba38a6
 def boundary(
     plan: Plan,
-    levers: Sequence[Name] | None = None,  # Across and up; by default, the plan's own
+    levers: Sequence[Name] | None = None,
     ax: Axes | None = None,
     *,
-    limits: Mapping[Name, tuple[float, float]] | None = None,  # The range to map, for a numeric lever
+    limits: Mapping[Name, tuple[float, float]] | None = None,
 ) -> Axes:
-    "A map of the score over two levers, through the SCM, with the boundary and the plan on it."
+    """A map of the score over two levers, through the SCM, with the boundary and the plan on it.
+
+    Parameters
+    ----------
+    plan
+        A `Plan`, from `prescribe` or `what_if`.
+    levers
+        Two names, across and up. If left out, the plan's own actions and then its strongest targets.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+    limits
+        By numeric lever, the `(low, high)` to map.
+
+    Returns
+    -------
+    Axes
+        The axes. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `plan` isn't one `Plan`.
+    ValueError
+        If there aren't two different features that the row has values for, or it is an invalid row.
+    RuntimeError
+        If the plan was loaded from a file, and so has no model.
+    """
     expect(plan, "actions", "one Plan")
     problem, x, actions = plan._with_model("map")
     y, two = problem.apply(x[None], actions[None])[0][0], _two(plan, problem, x, levers)

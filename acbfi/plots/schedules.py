@@ -91,7 +91,25 @@ def _features_shown(schedule: Schedule) -> list[int]:
 
 
 def schedule(schedule: Schedule, ax: Axes | None = None) -> Axes:
-    "The score over time against the cut-off, with each lever's path beneath. The panels are `ax.child_axes`."
+    """The score over time against the cut-off, with each lever's path beneath.
+
+    Parameters
+    ----------
+    schedule
+        A `Schedule`, from `Explainer.schedule`.
+    ax
+        The Matplotlib axes to draw on. If left out, those of a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes that hold the panels, which are its `child_axes`. No plot calls `show`.
+
+    Raises
+    ------
+    TypeError
+        If `schedule` isn't one `Schedule`.
+    """
     expect(schedule, "_timeline", "one Schedule")
     last, features = len(schedule._scores) - 1, _features_shown(schedule)
     heights = np.array([_SCORE_HEIGHT] + [_PANEL_HEIGHT] * len(features[:_MOST_PANELS]))

@@ -228,14 +228,30 @@ _COLUMNS = ["feature", "other", "given", "rows", "effect", "p"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GraphCheck:
-    "What the data says about a graph."
+    """What the data says about a graph. It comes from `SCM.check`.
 
-    edges: tuple[tuple[Name, Name], ...]  # The graph's `(parent, child)` pairs
-    mechanisms: pd.DataFrame  # By child: `parents`, `mechanism`, `rows`, and the held-out `fit` and `error`
-    independences: pd.DataFrame  # Every test: `feature`, `other`, `given`, `rows`, `effect`, corrected `p`
-    contradicted: pd.DataFrame  # The tests that the graph fails, largest effect first
-    related_roots: pd.DataFrame  # Pairs with no parents that go together
-    words: Words  # The domain's labels
+    Attributes
+    ----------
+    edges
+        The graph's `(parent, child)` pairs.
+    mechanisms
+        A row per child: its `parents`, `mechanism` and `rows`, and the held-out `fit` and `error`. A fit of
+        1 is perfect, and 0 is no better than ignoring the parents.
+    independences
+        A row per test: `feature`, `other`, `given`, `rows`, `effect`, and `p`, corrected for the number of
+        tests.
+    contradicted
+        The tests that the graph fails, largest effect first.
+    related_roots
+        Pairs of features with no parents that go together, with the same columns.
+    """
+
+    edges: tuple[tuple[Name, Name], ...]
+    mechanisms: pd.DataFrame
+    independences: pd.DataFrame
+    contradicted: pd.DataFrame
+    related_roots: pd.DataFrame
+    words: Words
 
     def _parts(self) -> list[str | pd.DataFrame]:
         parts: list[str | pd.DataFrame] = ["The graph has no edges."]

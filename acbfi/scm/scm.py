@@ -29,21 +29,58 @@ from ..table.schema import Rows, as_frame, read_row, read_rows
 
 # %% ../../nbs/02_scm.ipynb #a7d127e7
 class SCM:
-    "A causal graph with a mechanism for each child."
+    """A structural causal model: a graph, with a mechanism for each child.
+
+    An explainer's own, already fitted, is `explainer.scm`, which keeps to the domain's roles and bounds.
+    One that you fit yourself has neither.
+
+    Parameters
+    ----------
+    edges
+        `(parent, child)` pairs, or a networkx `DiGraph`, with no cycle.
+    mechanisms
+        By child: `"linear"`, `"multiplicative"`, an estimator or a function, as in `Domain`.
+
+    Raises
+    ------
+    TypeError
+        If `edges` isn't a directed graph or a list of pairs, or a mechanism is of none of those kinds.
+    ValueError
+        If the graph has a cycle, or no edge leads to a feature that has a mechanism.
+
+    Examples
+    --------
+    >>> from acbfi import datasets
+    >>> X = datasets.load("diabetes").X
+    >>> scm = SCM([("bmi", "glucose"), ("glucose", "insulin")]).fit(X)
+    >>> after = scm.counterfactual(X[:2], {"bmi": 30})
+    """
 
     propagator: Propagator
     sample: Floats  # A random part of the background, in random order
 
-    def __init__(
-        self,
-        edges: Any,  # `(parent, child)` pairs, or a networkx `DiGraph`
-        mechanisms: Mapping[Name, Any] | None = None,  # Estimators or formulas, by child
-    ) -> None:
+    def __init__(self, edges: Any, mechanisms: Mapping[Name, Any] | None = None) -> None:
         domain = Domain(edges, mechanisms=mechanisms or {})
         self.edges, self.mechanisms = domain.edges, domain.mechanisms
 
     def fit(self, X: pd.DataFrame) -> Self:
-        "Fit every mechanism on `X`."
+        """Fit every mechanism.
+
+        Parameters
+        ----------
+        X
+            A DataFrame with a column for every feature in the graph.
+
+        Returns
+        -------
+        SCM
+            The same `SCM`.
+
+        Raises
+        ------
+        ValueError
+            If `X` lacks a feature of the graph, or a mechanism can't be fitted to it.
+        """
         frame = as_frame(X, "X")
         domain = Domain(self.edges, indirect=list(frame.columns), mechanisms=self.mechanisms)
         self._fit(domain, *read_background(frame, domain, random_state=0))
@@ -69,15 +106,50 @@ class SCM:
         return read(self._fitted.features.schema, rows).checked()
 
     def noise(self, rows: Any) -> pd.DataFrame:
-        "How far each numeric child lies from what its parents predict."
-        return _noise(self, rows)
+        """How far each numeric child lies from what its parents predict.
 
-    def counterfactual(
-        self,
-        rows: Any,  # A DataFrame, or one row
-        actions: Mapping[Name, Any],  # For each feature, one value or one per row; a gap leaves a row alone
-    ) -> pd.DataFrame:
-        "The rows as they would be after `actions`."
+        Parameters
+        ----------
+        rows
+            A DataFrame, or one row as a Series or a dict.
+
+        Returns
+        -------
+        DataFrame
+            A column for each numeric child, with the index of `rows`.
+
+        Raises
+        ------
+        ValueError
+            If the `SCM` isn't fitted, or a row can't be read.
+        """
+        read, noise = self._read(rows), {}
+        for j, mechanism in self.propagator.mechanisms.items():
+            if not len(mechanism.levels):
+                noise[read.schema.names[j]] = read.X[:, j] - mechanism.predict(read.schema, read.X)
+        return pd.DataFrame(noise, index=read.index)
+
+    def counterfactual(self, rows: Any, actions: Mapping[Name, Any]) -> pd.DataFrame:
+        """The rows as they would be after some actions, with each person's noise kept.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame, or one row as a Series or a dict.
+        actions
+            For each feature to set, one value or one per row. A gap leaves that row's feature alone.
+
+        Returns
+        -------
+        DataFrame
+            The new rows, with the index and columns of `rows`.
+
+        Raises
+        ------
+        ValueError
+            If the `SCM` isn't fitted, a row can't be read, a feature or category is unknown, or the values
+            don't line up with the rows.
+        """
         rows = rows if isinstance(rows, pd.Series | Mapping | list | np.ndarray) else as_frame(rows, "rows")
         read = self._read(rows)
         A = np.full(read.X.shape, np.nan)
@@ -94,13 +166,27 @@ class SCM:
             return pd.DataFrame({c: (after if c in after else rows)[c] for c in rows.columns})
         return after
 
-    def check(
-        self,
-        *,
-        alpha: float = 0.05,  # The chance of any false alarm that you accept
-        min_effect: float = 0.1,  # Partial correlations below this don't count
-    ) -> GraphCheck:
-        "Each mechanism's held-out fit, and the independences that the graph implies but the data contradicts."
+    def check(self, *, alpha: float = 0.05, min_effect: float = 0.1) -> GraphCheck:
+        """Check the graph against the data that it was fitted on.
+
+        Parameters
+        ----------
+        alpha
+            The chance of any false alarm that you accept.
+        min_effect
+            Partial correlations below this don't count.
+
+        Returns
+        -------
+        GraphCheck
+            Each mechanism's held-out fit, and the independences that the graph implies but the data
+            contradicts.
+
+        Raises
+        ------
+        ValueError
+            If the `SCM` isn't fitted, or `alpha` or `min_effect` isn't from 0 to 1.
+        """
         return check_graph(self._fitted, self.sample, alpha, min_effect)
 
     def __repr__(self) -> str:
@@ -115,11 +201,3 @@ def _codes(feature: Feature, values: Any) -> Floats:
         return numbers if column.whole else np.where(np.isfinite(numbers), column.nearest(numbers), numbers)
     values = values if pd.api.types.is_list_like(values) else [values]
     return np.array([np.nan if pd.isna(value) else feature.code(value) for value in values])
-
-
-def _noise(scm: SCM, rows: Any) -> pd.DataFrame:
-    read, gaps = scm._read(rows), {}
-    for j, mechanism in scm.propagator.mechanisms.items():
-        if not len(mechanism.levels):
-            gaps[read.schema.names[j]] = read.X[:, j] - mechanism.predict(read.schema, read.X)
-    return pd.DataFrame(gaps, index=read.index)

@@ -13,7 +13,6 @@ from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-import networkx as nx
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, kernel_ready
@@ -303,6 +302,8 @@ def _tested(candidate: Candidate, data: Rounded) -> Formula | None:
 
 def find_formulas(X: Floats) -> list[Formula]:
     "The formulas in `X`, whose rows are in random order: at most one for a column, and with no cycle."
+    import networkx as nx  # here, so that `import acbfi` doesn't wait for it
+
     data = rounded(X)
     candidates = {(c.product, frozenset(c.signs.items())): c for c in (*triples(data), *long_sums(data))}
     found = [formula for candidate in candidates.values() if (formula := _tested(candidate, data))]
@@ -359,6 +360,7 @@ _CHANCE = 0.01
 
 def find_nested(bits: Floats) -> list[list[int]]:
     "Chains of the 0/1 columns `bits`, in which each is 1 only where the one before is. Two chains may meet."
+    import networkx as nx  # here, so that `import acbfi` doesn't wait for it
     from scipy.stats import hypergeom
 
     ones, zeros = (bits == 1).astype(np.float64), (bits == 0).astype(np.float64)
