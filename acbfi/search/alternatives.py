@@ -60,7 +60,10 @@ def _plans_in_turn(
 ) -> list[ResultArrays]:
     plans = [first]
     while len(plans) < most and plans[-1].acted.any():
-        if not (plan := _next_plan(problem, x, plans, solver)).success[0]:
+        plan = _next_plan(problem, x, plans, solver)
+        if (
+            not plan.success[0] or plan.fragile[0] > first.fragile[0]
+        ):  # only the first plan is worth giving way for
             break
         plans.append(plan)
     return plans
@@ -101,7 +104,7 @@ def _checked_together(problem: Problem, x: Floats, most: int) -> list[ResultArra
 
 def alternatives_for(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
     "Up to `most` plans for the person `x`, the cheapest first."
-    provable = not problem.why_not_exact and problem.known(x[None])[0]
+    provable = problem.provable(x[None])[0]
     plans = _checked_together(problem, x, most) if provable else None
     first, *later = plans or _plans_in_turn(
         problem, x, solve(problem, x[None]), most, partial(solve, explain=False)

@@ -17,6 +17,7 @@ from ..conditions import together
 from ..models.model import any_refused
 from ..problem import Problem
 from ..scm.propagation import Actions
+from .robustness import first_survivors
 from ..table.cost import change_cost, objective_of
 from ..table.limits import is_stuck, window
 
@@ -89,7 +90,9 @@ def plans_under(problem: Problem, x: Floats, objective: float) -> Floats | None:
     if (plans := dict(_affordable(problem, x[None], np.array([budget]), MOST_PLANS)).get(0)) is None:
         return None
     actions = Actions(np.zeros_like(plans.sizes), plans.levers, plans.values)
-    objectives = objective_of(problem.apply(x[None], actions)[1], plans.sizes, problem.lever_penalty)
+    objectives = objective_of(
+        problem.apply(x[None], actions, problem.trends_at(x[None]))[1], plans.sizes, problem.lever_penalty
+    )
     cheaper = np.argsort(objectives, kind="stable")[: np.count_nonzero(objectives < budget)]
     return actions.take(cheaper).matrix(len(x))
 
@@ -103,17 +106,24 @@ class Enumeration(NamedTuple):
 
 
 def _score(
-    problem: Problem, X: Floats, budgets: Floats, plans: dict[int, _Plans], listing: Enumeration
+    problem: Problem,
+    X: Floats,
+    trends: Floats | None,
+    budgets: Floats,
+    plans: dict[int, _Plans],
+    listing: Enumeration,
 ) -> None:
     levers, values, sizes = map(np.concatenate, zip(*plans.values(), strict=True))
     who = np.repeat(list(plans), [len(own.sizes) for own in plans.values()])
-    Y, cost = problem.apply(X, actions := Actions(who, levers, values))
+    Y, cost = problem.apply(X, actions := Actions(who, levers, values), trends)
     objective = objective_of(cost, sizes, problem.lever_penalty)
     rows = np.flatnonzero(objective < budgets[who])
     listing.evaluations[:] += np.bincount(who[rows], minlength=len(X))
     verdicts = problem.verdicts(Y.take(rows, axis=0), before=problem.rows_before(X, who[rows]))
     refused, rows = rows[any_refused(verdicts)], rows[together(verdicts).met]
-    rows = rows[np.argsort(objective[rows], kind="stable")]
+    rows = rows[np.lexsort((objective[rows], who[rows]))]
+    if problem.tolerance:
+        rows = rows[first_survivors(problem, X, who[rows], actions.take(rows).matrix(X.shape[1]))]
     people, best = np.unique(who[rows], return_index=True)
     listing.complete[list(plans)], listing.actions[people] = True, actions.take(rows[best]).matrix(X.shape[1])
     least = budgets.copy()
@@ -124,12 +134,12 @@ def _score(
 def try_cheaper_plans(problem: Problem, X: Floats, objectives: Floats, most: int = MOST_PLANS) -> Enumeration:
     "Score the plans that beat each person's objective, for those who have at most `most`."
     listing = Enumeration(np.zeros(len(X), bool), np.full(X.shape, np.nan), np.zeros(len(X), np.int64))
-    budgets, waiting, count = objectives - problem.slack, {}, 0
+    budgets, trends, waiting, count = objectives - problem.slack, problem.trends_at(X), {}, 0
     for i, plans in _affordable(problem, X, budgets, most):
         waiting[i], count = plans, count + len(plans.sizes)
         if count >= min(MOST_PLANS, rows_in_budget(X.shape[1])):
-            _score(problem, X, budgets, waiting, listing)
+            _score(problem, X, trends, budgets, waiting, listing)
             waiting, count = {}, 0
     if waiting:
-        _score(problem, X, budgets, waiting, listing)
+        _score(problem, X, trends, budgets, waiting, listing)
     return listing

@@ -25,6 +25,7 @@ from ..models.goal import Goal
 from ..problem import Problem
 from ..provenance import Provenance
 from ..table.columns import Column, Dummies, Numbers
+from ..table.cost import objective_of
 from ..table.schema import Schema
 
 # %% ../../nbs/internals/09_search/01_results.ipynb #18eb3d06
@@ -50,7 +51,9 @@ class ResultArrays(NamedTuple):
     evaluations: Ints  # Rows scored by the search
     diagnosed: Ints  # Rows scored by the diagnosis that guided it
     note: NDArray[np.object_]  # What the message says beyond the rest
-    bound: Floats  # A proved lower limit on cost plus penalty
+    bound: Floats  # A proved lower limit on the objective
+    against: Flags  # The actions that go against their lever's trend
+    fragile: Flags  # The plan gave way on the safeguard's tolerance
 
     @property
     def success(self) -> Flags:
@@ -71,8 +74,11 @@ class ResultArrays(NamedTuple):
         return np.asarray((self.status == status.value) | (self.status == other.value))
 
     def objective(self, problem: Problem) -> Floats:
-        "Cost plus penalty; infinite where the goal isn't met."
-        return np.where(self.success, problem.objective(self.cost, self.acted), np.inf)
+        "Cost plus charges; infinite where the goal isn't met."
+        total = objective_of(
+            self.cost, self.acted.sum(axis=1), problem.lever_penalty, self.against.sum(axis=1)
+        )
+        return np.where(self.success, total, np.inf)
 
     def take(self, which: Any) -> "ResultArrays":
         return ResultArrays._make(column[which] for column in self)
@@ -98,6 +104,8 @@ def blank_results(X: Floats) -> ResultArrays:
         diagnosed=np.zeros(n, np.int64),
         note=np.full(n, "", dtype=object),
         bound=np.zeros(n),
+        against=np.zeros(X.shape, bool),
+        fragile=np.zeros(n, bool),
     )
 
 
@@ -124,6 +132,7 @@ class Settings:
     levers: Mapping[Name, Lever] = field(default_factory=dict)
     version: str = field(default_factory=_installed)  # Of acbfi
     tolerance: float = 0.0
+    safeguards: bool = False
     plausibility: float | None = None
     policy: Mapping[str, str] = field(default_factory=dict)
     labels: Mapping[Name, Label] = field(default_factory=dict, compare=False)  # They only change the wording

@@ -16,6 +16,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints
 from ..problem import Problem
 from .robustness import FEW_POINTS, MANY_POINTS, survives_samples
+from ..table.cost import objective_of
 
 # %% ../../nbs/internals/09_search/05_rounds.ipynb #c58a6e33
 class Proposal(NamedTuple):
@@ -54,7 +55,9 @@ class Tried(NamedTuple):
         return Tried(*(column[which] for column in self))  # type: ignore[arg-type]
 
     def objective(self, problem: Problem) -> Floats:
-        return problem.objective(self.cost, ~np.isnan(self.actions))
+        return np.asarray(
+            objective_of(self.cost, (~np.isnan(self.actions)).sum(axis=1), problem.lever_penalty)
+        )
 
 
 Rounds: TypeAlias = Generator[Floats, Tried, None]

@@ -34,7 +34,7 @@ from acbfi.search.infeasibility import (
 )
 from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
-from .robustness import remember_refused
+from .robustness import MOST_OVERSHOOTS, check_overshoots, count_overshoots, remember_refused
 from .rounds import Proposal, Search
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #50e74fe4
@@ -139,9 +139,7 @@ def _attempt(
 
 def _prove(batch: _Batch, people: Ints) -> None:
     problem, X = batch.problem, batch.results.before
-    if problem.why_not_exact:
-        return
-    people, trusts_ties = people[problem.known(X[people])], ties_should_hold(problem)
+    people, trusts_ties = people[problem.provable(X[people])], ties_should_hold(problem)
     refused = np.full((len(X), MOST_TIES if problem.tolerance else 0), np.nan)
     for room in _ROOMS:
         cramped = np.zeros(len(X), bool)
@@ -168,12 +166,17 @@ def _score(batch: _Batch, people: Ints) -> None:
 
 def _enumerate(batch: _Batch, people: Ints, most: int) -> None:
     problem, results = batch.problem, batch.results
-    if problem.tolerance:  # no list has every overshoot
-        return
+    if (
+        problem.tolerance
+    ):  # only allowed values can be listed, and those are all that a model with no copy is tried at
+        people = people[~problem.provable(results.before[people]) & problem.gives_way]
     tried = try_cheaper_plans(problem, results.before[people], results.take(people).objective(problem), most)
     results.evaluations[people] += tried.evaluations
     proved, better = tried.complete, ~np.isnan(tried.actions).all(axis=1)
     proved[better] = batch.offer(people[better], tried.actions[better])
+    if problem.tolerance:
+        actions = np.where(results.acted[people], results.after[people], np.nan)
+        proved &= count_overshoots(problem, results.before[people], actions) <= MOST_OVERSHOOTS
     results.status[people[proved]] = np.where(
         results.success[people[proved]], Status.optimal, Status.infeasible
     )
@@ -213,6 +216,18 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
         results.note[i] = " ".join(filter(None, notes))
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #dbcc65c9
+def _give_way(batch: _Batch, people: Ints, explain: bool) -> None:
+    problem, old = batch.problem, batch.results.take(people)
+    new = solve(problem.given_way(), old.before, explain=explain)
+    new.evaluations[:], new.diagnosed[:] = new.evaluations + old.evaluations, new.diagnosed + old.diagnosed
+    new.fragile[:] = new.success
+    if (unsure := new.success & old.undecided).any():
+        actions = np.where(new.acted, new.after, np.nan)[unsure]
+        new.fragile[unsure] = ~check_overshoots(problem, new.before[unsure], actions).survives
+        new.status[unsure & new.fragile] = Status.found
+    batch.results.put(people, new)
+
+
 def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> ResultArrays:
     "Accepted results for the rows `X`. A `search` of `None` is the default one."
     batch = _Batch(problem, results := blank_results(X), np.full(len(X), np.nan))
@@ -231,8 +246,13 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
         if len(people := np.flatnonzero(results.undecided)):
             stage(batch, people)
 
-    failures = [_climb] * (search is None) + [partial(_explain, with_obstacles=search is None)]
-    for stage in failures if explain else ():
+    if problem.gives_way:
+        stages = [partial(_give_way, explain=explain)]
+    elif search is None:
+        stages = [_climb, partial(_explain, with_obstacles=True)] if explain else []
+    else:
+        stages = [partial(_explain, with_obstacles=False)] if explain else []
+    for stage in stages:
         if len(people := np.flatnonzero(results.has(Status.infeasible, Status.not_found))):
             stage(batch, people)
 

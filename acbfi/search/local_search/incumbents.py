@@ -27,8 +27,9 @@ from acbfi.search.local_search.neighbourhood import (
     value_at,
     values_at,
 )
+from ..robustness import first_survivors
 from ..rounds import PROPOSED, with_overshoots
-from ...table.cost import change_cost
+from ...table.cost import change_cost, objective_of
 from ...table.schema import MAX_FEATURES
 
 # %% ../../../nbs/internals/09_search/12_local_search/02_incumbents.ipynb #8f237c32
@@ -271,11 +272,11 @@ class Incumbents:
     "What the search has learnt about each of the people `X`. Drafts come with `who`, in order of person."
 
     def __init__(self, problem: Problem, X: Floats, evaluations: int) -> None:
-        self.problem, self.X = problem, X
+        self.problem, self.X, self.trends = problem, X, problem.trends_at(X)
         self.ladders = ladders_of(problem.features, problem.propagator.keepable, X)
         self.states = np.zeros(len(X), _STATE)
         self.drafted, self.scored = np.zeros((2, len(X), _SEEN), np.int32)
-        self.needs_correcting = problem.propagator.descendants.any() or bool(problem.rules)
+        self.needs_correcting = problem.propagator.descendants.any() or bool(problem.rules or problem.trends)
         self.width = max(problem.most_actions, 1)
         self.best = np.zeros((len(X), PROPOSED, self.width), MOVE)  # The latest is at `found % PROPOSED`
         self.leads = np.zeros((len(X), _LEADS), _LEAD)
@@ -302,10 +303,27 @@ class Incumbents:
         verdict = problem.judge(Y, True, before) if problem.careful else problem.guide(Y, before)
         return verdict, _levels(problem, verdict.score, verdict.progress)
 
+    def _robust(self, who: Ints, plans: Any, cost: Floats, met: Flags) -> Flags:
+        "`met`, less the plans that are cheaper than a person's first to survive its overshoots."
+        objective = objective_of(cost, np.count_nonzero(plans["step"], axis=1), self.problem.lever_penalty)
+        rows = np.flatnonzero(met & (objective < self.states["budget"][who]))
+        rows = rows[np.lexsort((objective[rows], who[rows]))]
+        actions = self.actions(who[rows], plans[rows]).matrix(self.X.shape[1])
+        firsts, least = (
+            rows[first_survivors(self.problem, self.X, who[rows], actions)],
+            self.states["budget"].copy(),
+        )
+        least[who[firsts]] = objective[firsts]
+        robust: Flags = met & (objective > least[who])  # these can't be the best, so they needn't be tried
+        robust[firsts] = True
+        return robust
+
     def record(self, who: Ints, plans: Any, cost: Floats, verdict: Verdict, level: Floats) -> None:
         "Learn from some allowed plans that have been scored."
         problem, penalty, met = self.problem, float(self.problem.lever_penalty), verdict.met
-        if problem.tolerance:
+        if problem.gives_way:
+            met = self._robust(who, plans, cost, met)
+        elif problem.tolerance:
             met = with_overshoots(problem, self.X[who], self.actions(who, plans).matrix(self.X.shape[1]), met)
         if problem.propagator.keepable.any():  # a hair more, so that a plan keeps no lever for nothing
             keeps = self.ladders_at(who[:, None], plans["lever"])["keeps"] & (plans["step"] == 1)
@@ -324,14 +342,14 @@ class Incumbents:
             return
         drafts, who, levers, values, keys, money = (array[:count] for array in arrays)
         actions, listed = Actions(who, levers, values), np.empty_like(who)
-        Y, cost = problem.apply(self.X, actions)
+        Y, cost = problem.apply(self.X, actions, self.trends)
         for further_too in (True, False) if self.needs_correcting else ():
             rows = listed[
                 : _correct(self.ladders, grid, further_too, money, cost, drafts, *actions, keys, listed)
             ]
             if not len(rows):
                 break
-            Y[rows], cost[rows] = problem.apply(self.X, actions.take(rows))
+            Y[rows], cost[rows] = problem.apply(self.X, actions.take(rows), self.trends)
         if len(rows := listed[: _admit(self.states, self.scored, money, cost, who, keys, listed)]):
             who, Y = who[rows], Y.take(rows, axis=0)
             self.record(who, drafts.take(rows, axis=0), cost[rows], *self.judge(who, Y))

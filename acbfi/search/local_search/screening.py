@@ -18,6 +18,7 @@ from ...models.model import Verdict
 from ...scm.propagation import Actions
 from .incumbents import Incumbents
 from .neighbourhood import drafts_of, rays_of, steps_to, values_at
+from ...table.cost import objective_of
 
 # %% ../../../nbs/internals/09_search/12_local_search/03_screening.ipynb #dcad516e
 _FIRST_SHARES = np.array([1, 0.45, 0.15])  # Of a ray's length
@@ -32,11 +33,15 @@ def _alone(incumbents: Incumbents, who: Ints, levers: Ints, steps: Ints) -> tupl
     values = values_at(ladders, problem.features.grid, steps)
     plans = drafts_of(levers[:, None], steps[:, None])
     Y, cost = problem.apply(incumbents.X, Actions(who, levers[:, None], values[:, None]))
+    against = (
+        0 if incumbents.trends is None else (values - ladders["now"]) * incumbents.trends[who, levers] < 0
+    )
+    charged = objective_of(cost, 0, problem.lever_penalty, against)
     verdict, level = incumbents.judge(who, Y)
     allowed = np.isfinite(cost)
     rows: Any = slice(None) if allowed.all() else allowed
     kept = Verdict(verdict.score[rows], verdict.met[rows], verdict.progress[rows])
-    incumbents.record(who[rows], plans[rows], cost[rows], kept, level[rows])
+    incumbents.record(who[rows], plans[rows], charged[rows], kept, level[rows])
     distance = np.where(ladders["flat"], 1, np.abs(values - ladders["now"]))
     cost = np.where(allowed, cost, ladders["fixed"] + ladders["rate"] * distance)
     for rate, side in (("rate_down", steps < 0), ("rate_up", steps > 0)):  # the last, and nearest, stays
