@@ -23,17 +23,17 @@ from .domain.lever import Lever
 from .models.goal import goal_of
 from .models.introspection import unwrap
 from .plans.collection import Plans, labelled_results
+from .plans.labelled import with_labels
 from .plans.plan import Plan
 from .plans.verification import recheck
 from .problem import Problem, build_problem
 from .provenance import Stamp
-from .report.content import report_variables, schedule_text
-from .report.page import Report, load_template
+from .report.report import Report, load_template, report_variables, schedule_text
 from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
 from .search.acceptance import screened, try_actions
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
-from .search.results import LabelledResults, ResultArrays, Settings, Status, concatenated
+from .search.results import ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
 from .search.solve import search_of, solve
 from .table.schema import Rows, read_row, read_rows
@@ -234,7 +234,7 @@ class Explainer:
         problem, settings = self._problem_for_advice(rows, search, exclude, levers)
         results = solve(problem, rows.X, search)
         _check_scored(results)
-        return Plan(LabelledResults(results, rows.schema, rows.index, settings), problem)
+        return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
 
     def prescribe_many(
         self,
@@ -280,7 +280,7 @@ class Explainer:
         read, search = read_rows(self._problem.schema, rows), search_of(method)
         problem, settings = self._problem_for_advice(read, search, exclude, levers)
         results = solve_all(problem, read, search, n_jobs, chunk_size, progress)
-        return Plans(LabelledResults(results, read.schema, read.index, settings), problem)
+        return Plans(with_labels(results, read.schema, read.index, settings, problem), problem)
 
     def alternatives(
         self,
@@ -320,7 +320,7 @@ class Explainer:
         results = concatenated(alternatives_for(problem, rows.X[0], n))
         _check_scored(results)
         index = rows.index.repeat(len(results.status))
-        return Plans(LabelledResults(results, rows.schema, index, settings), problem)
+        return Plans(with_labels(results, rows.schema, index, settings, problem), problem)
 
     def schedule(
         self,
@@ -427,7 +427,7 @@ class Explainer:
         results = try_actions(problem, rows.X[0], actions)
         _check_scored(results)
         settings = self._settings(problem, method="what_if")
-        return Plan(LabelledResults(results, rows.schema, rows.index, settings), problem)
+        return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
 
     def verify(self, plans: Plan | Plans) -> pd.DataFrame:
         """Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed.

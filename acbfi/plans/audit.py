@@ -15,7 +15,8 @@ import pandas as pd
 from .._util.names import listing, unknown
 from .._util.text import brief, html
 from ..domain.labels import Words
-from ..search.results import LabelledResults, Status
+from .labelled import LabelledResults
+from ..search.results import Status
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/05_audit.ipynb #763de441

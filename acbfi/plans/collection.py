@@ -16,20 +16,24 @@ import pandas as pd
 
 from .._util.text import counted, html, joined
 from .audit import audit
+from .labelled import LabelledResults
 from .plan import Plan
-from .ranges import with_origins
 from .records import read_records, write_records
 from .wording import PlanWording
 from ..problem import Problem
-from ..search.results import LabelledResults, Status
+from ..search.results import Status
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/06_collection.ipynb #2ca415d4
 class Plans(Sequence[Plan]):
-    "One `Plan` per person. Index it by position, or with a slice or a mask for another `Plans`."
+    """A sequence with one `Plan` per person, in the order of the rows.
+
+    It comes from `Explainer.prescribe_many`, `Explainer.alternatives` or `Plans.load`. Index it by position
+    for a `Plan`, or with a slice or a mask for another `Plans`.
+    """
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
-        self._labelled, self._problem = with_origins(labelled, problem), problem
+        self._labelled, self._problem = labelled, problem
 
     def __len__(self) -> int:
         return len(self._labelled.index)
@@ -46,34 +50,130 @@ class Plans(Sequence[Plan]):
         return Plan(self._labelled.take([as_position(which)]), self._problem)
 
     def to_frame(self) -> pd.DataFrame:
-        "One row per person, under their own index."
-        return _summary(self)
+        """One row per person, under their own index.
+
+        Returns
+        -------
+        DataFrame
+            Each plan's `status`, `success`, `cost`, `bound`, `score_before`, `score_after` and `evaluations`,
+            as in `Plan`. `n_actions` and `n_changed` count its actions and the features that change,
+            `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
+        """
+        results = self._labelled.results
+        columns = {
+            "status": np.array([status.name for status in Status], dtype=object)[results.status],
+            "success": results.success,
+            "cost": results.cost,
+            "n_actions": results.acted.sum(axis=1),
+            "n_changed": results.changed.sum(axis=1),
+            "score_before": results.score_before,
+            "score_after": results.score_after,
+            "evaluations": results.evaluations,
+            "diagnosis_evaluations": results.diagnosed,
+            "note": results.note,
+            "bound": results.bound,
+        }
+        return pd.DataFrame(columns, index=self._labelled.index)
 
     def changes(self) -> pd.DataFrame:
-        "One row per change: the person's position, the feature, its kind, and its value before and after."
-        return _changes(self)
+        """One row per change, under the person's index.
+
+        Returns
+        -------
+        DataFrame
+            The person's `position`, the `feature`, its value `before` and `after`, and the `kind` of change:
+            `"action"` or `"downstream"`.
+        """
+        results, schema = self._labelled.results, self._labelled.schema
+        who, what = np.nonzero(results.changed | results.acted)
+        values = np.empty((2, len(who)), dtype=object)
+        for j in np.unique(what):
+            here = what == j
+            for side, M in zip(values, (results.before, results.after), strict=True):
+                distinct, where = np.unique(M[who[here], j], return_inverse=True)
+                side[here] = np.fromiter(map(schema.columns[j].value, distinct), dtype=object)[where]
+        numeric = all(isinstance(schema.columns[j], Numbers) for j in np.unique(what))
+        before, after = values.astype(np.float64) if numeric else values
+        feature = np.fromiter(schema.names, dtype=object)[what]
+        kind = np.array(["downstream", "action"], dtype=object)[results.acted[who, what].astype(int)]
+        columns = {"position": who, "feature": feature, "kind": kind, "before": before, "after": after}
+        return pd.DataFrame(columns, index=self._labelled.index[who])
 
     @property
     def counterfactuals(self) -> pd.DataFrame:
         "Everyone's row afterwards. A person with no plan keeps their own."
         return self._labelled.schema.frame(self._labelled.results.after, self._labelled.index)
 
-    def audit(
-        self,
-        by: Any,  # A feature's name, a Series with the rows' index, or one label per row
-        *,
-        reference: Any = None,  # The group that the others are compared with; by default, the largest
-    ) -> pd.DataFrame:
-        "For each group, the share with a plan, the cost, and their ratios to a reference, with 95% intervals."
+    def audit(self, by: Any, *, reference: Any = None) -> pd.DataFrame:
+        """For each group, the share with a plan, the cost, and their ratios to a reference, with 95% intervals.
+
+        Parameters
+        ----------
+        by
+            A feature's name, a Series with the rows' index, or one label per row.
+        reference
+            The group that the others are compared with. If left out, the one with the most `people`.
+
+        Returns
+        -------
+        DataFrame
+            A row per group, with these columns:
+
+            - `people`: how many need a plan.
+            - `with_plan`, `with_plan_low`, `with_plan_high`: the share of them who have one, with Wilson's
+              interval.
+            - `proved_none`, `undecided`: the shares who are proved to have none, and for whom the search gave
+              up. The three shares sum to 1.
+            - `cost`, `cost_low`, `cost_high`: the mean cost of the plans, with Student's interval.
+            - `already_met`, `invalid_row`: how many were left out.
+            - `with_plan_ratio`, `cost_ratio`, each with `_low` and `_high`: the share and the cost over those
+              of the reference group.
+
+        Raises
+        ------
+        TypeError
+            If `by` is several columns.
+        ValueError
+            If `by` names no feature or doesn't match the rows, or `reference` isn't one of the groups.
+        """
         return audit(self._labelled, by, reference)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        "Write one readable record per person, as JSON Lines. The file is replaced whole or not at all."
+        """Write one readable record per person, as JSON Lines.
+
+        Parameters
+        ----------
+        path
+            The file. It is replaced whole or not at all.
+
+        Raises
+        ------
+        OSError
+            If the file can't be written.
+        """
         write_records(path, self._labelled)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plans":
-        "Read what `save` wrote. It runs no code. `explainer.verify` says whether the plans still hold."
+        """Read what `Plans.save` or `Plan.save` wrote. It runs no code.
+
+        Parameters
+        ----------
+        path
+            The file.
+
+        Returns
+        -------
+        Plans
+            They have no model. `Explainer.verify` says whether they still hold.
+
+        Raises
+        ------
+        OSError
+            If the file can't be read.
+        ValueError
+            If it is malformed, cut short, or in a later version of the format.
+        """
         return cls(read_records(path))
 
     def _tally(self) -> str:
@@ -108,38 +208,3 @@ def labelled_results(plans: Plan | Plans) -> LabelledResults:
             f"plans must be a Plan or Plans, not {type(plans).__name__}. Read a file with Plans.load."
         )
     return plans._labelled
-
-# %% ../../nbs/internals/10_plans/06_collection.ipynb #eb008fc5
-def _summary(plans: Plans) -> pd.DataFrame:
-    results = plans._labelled.results
-    columns = {
-        "status": np.array([status.name for status in Status], dtype=object)[results.status],
-        "success": results.success,
-        "cost": results.cost,
-        "n_actions": results.acted.sum(axis=1),
-        "n_changed": results.changed.sum(axis=1),
-        "score_before": results.score_before,
-        "score_after": results.score_after,
-        "evaluations": results.evaluations,
-        "diagnosis_evaluations": results.diagnosed,
-        "note": results.note,
-        "bound": results.bound,
-    }
-    return pd.DataFrame(columns, index=plans._labelled.index)
-
-
-def _changes(plans: Plans) -> pd.DataFrame:
-    results, schema = plans._labelled.results, plans._labelled.schema
-    who, what = np.nonzero(results.changed | results.acted)
-    values = np.empty((2, len(who)), dtype=object)
-    for j in np.unique(what):
-        here = what == j
-        for side, M in zip(values, (results.before, results.after), strict=True):
-            distinct, where = np.unique(M[who[here], j], return_inverse=True)
-            side[here] = np.fromiter(map(schema.columns[j].value, distinct), dtype=object)[where]
-    numeric = all(isinstance(schema.columns[j], Numbers) for j in np.unique(what))
-    before, after = values.astype(np.float64) if numeric else values
-    feature = np.fromiter(schema.names, dtype=object)[what]
-    kind = np.array(["downstream", "action"], dtype=object)[results.acted[who, what].astype(int)]
-    columns = {"position": who, "feature": feature, "kind": kind, "before": before, "after": after}
-    return pd.DataFrame(columns, index=plans._labelled.index[who])

@@ -19,17 +19,39 @@ from .collection import Plans, labelled_results
 from .plan import Plan
 
 # %% ../../nbs/internals/10_plans/08_durability.ipynb #309e8c3b
-_TRIAL_ROWS = 256  # To learn how each model is called
+_PROBE_ROWS = 256  # To learn how each model is called
 
 
 def durability(
     plans: Plan | Plans,
-    models: Sequence[Any],  # Fitted models that the search never saw
+    models: Sequence[Any],
     *,
-    desired: Any = None,  # With `threshold`, another goal to judge by. By default it is the plans' own
+    desired: Any = None,
     threshold: float | None = None,
 ) -> float:
-    "The mean share of `models` under which a plan still meets the goal. NaN if there are no plans."
+    """The mean share of `models` under which a plan still meets the goal.
+
+    Parameters
+    ----------
+    plans
+        A `Plan` or `Plans`. Only those that succeed and have actions count.
+    models
+        A list of fitted models that the search never saw, such as those from `make_challengers`.
+    desired
+        Another outcome to judge by, in place of the plans' own.
+    threshold
+        The least probability of `desired`, as in `Explainer`.
+
+    Returns
+    -------
+    float
+        A share from 0 to 1, or NaN if no plan counts.
+
+    Raises
+    ------
+    TypeError
+        If `plans` isn't a `Plan` or `Plans`, or `models` isn't a list of at least one model.
+    """
     if not isinstance(models, list | tuple) or not models:
         raise TypeError("models must be a list of at least one fitted model.")
     labelled = labelled_results(plans)
@@ -39,6 +61,6 @@ def durability(
     Y = labelled.results.after[labelled.results.success & labelled.results.acted.any(axis=1)]
     if not len(Y):
         return np.nan
-    met = [model_for(model, goal, labelled.schema, Y[:_TRIAL_ROWS]) for model in models]
-    verdicts = judge_rows(met, labelled.schema, Y)
+    wrapped = [model_for(model, goal, labelled.schema, Y[:_PROBE_ROWS]) for model in models]
+    verdicts = judge_rows(wrapped, labelled.schema, Y)
     return float(np.mean([verdict.met for verdict in verdicts]))

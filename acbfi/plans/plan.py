@@ -17,12 +17,13 @@ from .._util.arrays import Floats
 from .._util.names import Name
 from .._util.text import html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
-from .ranges import Ranges, origins, ranges_of, score_alone, with_origins
+from .labelled import LabelledResults
+from .ranges import Ranges, ranges_of, score_alone
 from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
 from ..search.acceptance import assess
-from ..search.results import LabelledResults, Status
+from ..search.results import Status
 from ..table.schema import Rows
 
 # %% ../../nbs/06_plans.ipynb #216da066
@@ -35,7 +36,7 @@ class Plan:
     """
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
-        self._labelled = with_origins(labelled, problem)
+        self._labelled = labelled
         self._results = labelled.results
         self._problem = problem
 
@@ -201,7 +202,7 @@ class Plan:
     def _rooms(self) -> dict[Name, Room]:
         "The ranges, and whether each runs on to its lever's bound."
         problem, _, actions = self._with_model("ranges")
-        rooms, x = {}, origins(self._labelled)[0][0]
+        rooms, x = {}, self._labelled.left_at[0]
         for (j, codes), (name, span) in zip(self._ranges.spans.items(), self.ranges.items(), strict=True):
             grid = problem.features.each[j].grid
             beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)

@@ -16,10 +16,10 @@ import pandas as pd
 from .._util.arrays import Floats, chunks, rows_in_budget
 from .._util.text import joined
 from ..models.fingerprint import Identity
-from .ranges import origins
+from .labelled import LabelledResults
 from ..problem import Problem
 from ..search.acceptance import Assessment, assess
-from ..search.results import LabelledResults, ResultArrays, Settings, Status
+from ..search.results import ResultArrays, Settings, Status
 from ..table.columns import Numbers
 from ..table.schema import read_rows
 
@@ -87,10 +87,8 @@ def _mismatches(assessed: Assessment, stored: ResultArrays, after: Floats) -> li
 def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Floats, list[str], list[str]]:
     "Today's score and cost of each plan, why it doesn't hold, and what in its record doesn't match."
     problem, X, Y, A, faults = _read(problem, labelled)
-    if len(X) == 1 and not np.array_equal(
-        today := origins(labelled)[1], labelled.results.before, equal_nan=True
-    ):
-        problem = problem.looking_back(read_rows(problem.schema, labelled.schema.frame(today)).X[0])
+    if len(X) == 1 and not np.array_equal(labelled.today, labelled.results.before, equal_nan=True):
+        problem = problem.looking_back(read_rows(problem.schema, labelled.schema.frame(labelled.today)).X[0])
     (score, cost), reasons = np.full((2, len(X)), np.nan), [faults.get(i, "") for i in range(len(X))]
     who, mismatches = np.delete(np.arange(len(X)), list(faults)), np.full(len(X), "", dtype=object)
     assessed, counts = assess(problem, X[who], A[who]), (~np.isnan(A[who])).sum(axis=1)
@@ -139,7 +137,7 @@ def recheck(problem: Problem, today: Settings, labelled: LabelledResults) -> pd.
         np.empty((2, len(results.cost)), object),
     )
     # Each schedule's plan looks back to a row of its own.
-    drifted = (np.abs(origins(labelled)[1] - results.before) > 0).any()
+    drifted = (np.abs(labelled.today - results.before) > 0).any()
     for chunk in chunks(len(results.before), 1 if drifted else rows_in_budget(results.before.shape[1])):
         score[chunk], cost[chunk], reason[chunk], mismatch[chunk] = _recheck(problem, labelled.take(chunk))
     columns = {
