@@ -134,6 +134,7 @@ def test_ranges_hold_together(case):
             assert all(low <= plan.actions[name] <= high for name, (low, high) in plan.ranges.items())
             box = itertools.product(*(range(low, high + 1) for low, high in plan.ranges.values()))
             holds = case.holds(row, [dict(zip(plan.ranges, values, strict=True)) for values in box])
+            assert holds.any() == plan.success
             assert holds.all() == plan.success or "not in between" in plan.slack
             alone = case.models[0].predict_proba(row.assign(**plan.actions))[0, 1]
             assert plan.score_without_downstream == pytest.approx(alone)
@@ -178,6 +179,7 @@ def test_alternatives_are_the_cheapest_sets_that_dont_nest(case, monkeypatch):
 
 
 def test_no_alternative_is_earlier_work_plus_a_token(case):
+    pairs = 0
     for row in case.people():
         plans = list(case.explainer.alternatives(row, 4))
         for earlier, later in itertools.combinations(plans, 2):
@@ -188,6 +190,8 @@ def test_no_alternative_is_earlier_work_plus_a_token(case):
                 sum(work[name] for name in work.keys() - earlier.actions) >= 0.25 * sum(work.values()) - 1e-9
             )
             assert case.holds(row, [later.actions])[0]
+            pairs += 1
+    assert pairs
 
 
 def test_alternatives_never_pad_a_plan():

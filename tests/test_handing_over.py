@@ -103,12 +103,17 @@ def test_text_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "template, error",
-    [("{{ scor }}", UndefinedError), ("absent.html", FileNotFoundError), (Template(""), TypeError)],
+    "template, error, complaint",
+    [
+        ("{{ scor }}", UndefinedError, "scor"),
+        ("absent.html", FileNotFoundError, "absent.html"),
+        (Template(""), TypeError, "template"),
+    ],
 )
-def test_a_bad_template_is_an_error(template, error):
-    with pytest.raises(error):
-        explainer_for(-40).report(ROW, template=template)
+def test_a_bad_template_is_an_error(template, error, complaint):
+    explainer = explainer_for(-40)
+    with pytest.raises(error, match=complaint):
+        explainer.report(ROW, template=template)
 
 
 def test_the_widget_follows_its_controls():

@@ -12,7 +12,7 @@ from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever
 from acbfi.search import solve as solving
-from acbfi.search.exact import axes, proof
+from acbfi.search.exact import box_bounds, proof
 
 X = pd.DataFrame(np.random.default_rng(0).integers(0, 60, (600, 6)), columns=list("abcdef"))
 y = X @ [1, -1, 1, 0.5, 0.5, -1] + 15 * np.sin(X.a * X.b) > 45
@@ -61,7 +61,7 @@ def test_no_room_for_leaves(case, monkeypatch):
 
 def test_no_room_for_boxes(case, monkeypatch):
     def cramped(arrays, size, leaves):
-        boxes = axes.box_workspace(arrays, size, leaves)
+        boxes = box_bounds.box_workspace(arrays, size, leaves)
         return boxes._replace(spans=boxes.spans[:2])
 
     monkeypatch.setattr(proof, "box_workspace", cramped)

@@ -61,7 +61,7 @@ def test_steps_on_and_near_a_split(method, model, dtype, sides):
         assert str(printed).removesuffix(".0") in str(plan)
         assert model.predict(pd.DataFrame({"dti": [printed]}, dtype=dtype)) == desired
         nearest = np.flatnonzero(model.predict(grid) == desired)[desired - 1] / 100
-        assert printed == nearest or method == "igbs"
+        assert printed == nearest if method == "auto" else abs(printed - start) >= abs(nearest - start)
 
 
 @pytest.mark.parametrize("options", [{"early_stopping_rounds": 2}, {"base_score": 0.9}])

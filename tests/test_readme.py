@@ -1,4 +1,4 @@
-"""Each figure among the README's results is the one that its benchmark saved: a table's cell, or a place in a sentence."""
+"""Each of the README's results is the figure that its benchmark saved, in one table cell or one place in a sentence."""
 
 import json
 import re

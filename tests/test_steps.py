@@ -119,14 +119,14 @@ IN_PART = {
 }
 
 
-def explained(steps, final, X=DATA, **levers):
-    """An explainer whose goal is a high score, with the steps fitted to two classes."""
+def explained(steps, final, X=DATA, among=None, **levers):
+    """An explainer whose goal is a high score for `X`, or `among` other rows, with the steps fitted to two classes."""
     steps, columns = [clone(step) for step in steps], X
     for step in steps:
         columns = step.fit(columns, GOOD).transform(columns)
     model = make_pipeline(*steps, clone(final).fit(columns, SCORE))
     levers = {"pay": Lever(step=1), "hours": Lever(step=1)} | levers
-    desired = (float(np.quantile(model.predict(X), 0.7)) - 1e-4, None)
+    desired = (float(np.quantile(model.predict(X if among is None else among), 0.7)) - 1e-4, None)
     return Explainer(model, X, Domain(immutable=[], levers=levers), desired=desired, lever_penalty=PENALTY)
 
 
@@ -159,7 +159,7 @@ def wide_rows(explainer, copy):
 
 def assert_same(explainer, copy, X):
     real = explainer.model.predict(explainer._problem.schema.frame(X))
-    np.testing.assert_allclose(copy.judge(X).score, real, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(copy.judge(X).score, real, rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize("final", FINALS)
@@ -176,21 +176,29 @@ def test_the_copy_is_the_model_wherever_it_claims_to_be(name, final):
         copy.coverages[0].check_reach(problem.features, {0: CONTINUOUS, 1: CONTINUOUS}, unbounded=[0, 1])
 
 
-@pytest.mark.parametrize("name", ["bins behind a scaler", "sentinel", "woe", "capped", "ordinal numbers"])
-@pytest.mark.parametrize("final", FINALS)
-def test_plans_cost_what_brute_force_finds(name, final):
-    levers = {"pay": Lever(low=-5, high=60, step=1), "hours": Lever(low=-5, high=40, step=1)}
-    explainer = explained((EVERYWHERE | IN_PART)[name], FINALS[final], **levers)
-    scale, goal = explainer.features.scale, explainer._problem.goal.interval[0]
-    for _, row in DATA[explainer.model.predict(DATA) < goal].head(3).iterrows():
-        values = [[row.pay, *range(-5, 61)], range(-5, 41), DATA.job.unique()]
+WIDE_LEVERS = {"pay": Lever(low=-5, high=60, step=1), "hours": Lever(low=-5, high=40, step=1)}
+
+
+def assert_cheapest(explainer, rows):
+    """The first three of `rows` that the model declines get the plan that brute force finds with `WIDE_LEVERS`."""
+    model, scale, goal = explainer.model, explainer.features.scale, explainer._problem.goal.interval[0]
+    declined = rows[model.predict(rows) < goal].head(3)
+    assert len(declined) == 3
+    for _, row in declined.iterrows():
+        values = [[row.pay, *range(-5, 61)], range(-5, 41), sorted({row.job, *DATA.job})]
         every = pd.DataFrame(itertools.product(*values), columns=DATA.columns).astype(DATA.dtypes)
         moves = (every != row).sum(axis=1)
         cost = ((every[NUMBERS] - row[NUMBERS]).abs() / scale[NUMBERS]).sum(axis=1) + (every.job != row.job)
         plan = explainer.prescribe(row)
-        assert plan.status == "optimal"
-        least = (cost + PENALTY * moves)[explainer.model.predict(every) >= goal].min()
+        assert plan.status == "optimal" and model.predict(plan.counterfactual)[0] >= goal
+        least = (cost + PENALTY * moves)[model.predict(every) >= goal].min()
         assert plan.cost + PENALTY * len(plan.actions) == pytest.approx(least)
+
+
+@pytest.mark.parametrize("name", ["bins behind a scaler", "sentinel", "woe", "capped", "ordinal numbers"])
+@pytest.mark.parametrize("final", FINALS)
+def test_plans_cost_what_brute_force_finds(name, final):
+    assert_cheapest(explained((EVERYWHERE | IN_PART)[name], FINALS[final], **WIDE_LEVERS), DATA)
 
 
 @pytest.mark.parametrize(
@@ -218,13 +226,12 @@ WITH_GAPS = {
 @pytest.mark.parametrize("final", FINALS)
 @pytest.mark.parametrize("name", WITH_GAPS)
 def test_gaps_and_new_labels(name, final):
-    explainer = explained(WITH_GAPS[name], FINALS[final], GAPPY)
+    strangers = GAPPY.dropna().assign(job="diver")
+    explainer = explained(WITH_GAPS[name], FINALS[final], GAPPY, strangers, **WIDE_LEVERS)
     copy, problem = copy_in(explainer), explainer._problem
     assert copy.knows(problem.schema, problem.sample).all()
     assert_same(explainer, copy, problem.sample)
-    stranger = GAPPY.dropna().head(8).assign(job="diver")
-    for plan in explainer.prescribe_many(stranger, progress=False):
-        assert not plan.success or explainer.model.predict(plan.counterfactual) >= problem.goal.interval[0]
+    assert_cheapest(explainer, strangers)
 
 
 def test_stored_zeros_are_not_missing_to_xgboost():
@@ -260,11 +267,14 @@ def test_column_inputs_are_what_the_estimator_gets(name):
     inputs, coverage = column_inputs(preprocessing_of(problem.models[0]), problem.features, problem.sample)
     X = np.vstack([problem.sample, wide_rows(explainer, copy_in(explainer))])
     known = coverage.knows(problem.schema, X)
-    assert known[: len(problem.sample)].all() and (known.all() or name in ("woe", "capped", "logs"))
+    assert known[: len(problem.sample)].all()
+    assert known[len(problem.sample) :].sum() > 100 if name in ("woe", "capped", "logs") else known.all()
     real = problem.schema.frame(X[known])
     for _, step in explainer.model.steps[:-1]:
         real = step.transform(real)
-    np.testing.assert_allclose(inputs(X[known]), np.asarray(real, dtype=float), rtol=1e-9, atol=1e-9)
+    np.testing.assert_allclose(
+        inputs(X[known]), np.asarray(real, dtype=float), rtol=1e-9, atol=1e-9, equal_nan=False
+    )
 
 
 class Doubled(sk.StandardScaler):
