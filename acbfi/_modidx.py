@@ -79,6 +79,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'acbfi/_util/kernels.py'),
                                      'acbfi._util.kernels._Reference.key': ( 'internals/01_util/kernels.html#_reference.key',
                                                                              'acbfi/_util/kernels.py'),
+                                     'acbfi._util.kernels._compiler': ( 'internals/01_util/kernels.html#_compiler',
+                                                                        'acbfi/_util/kernels.py'),
                                      'acbfi._util.kernels._draw': ('internals/01_util/kernels.html#_draw', 'acbfi/_util/kernels.py'),
                                      'acbfi._util.kernels._fingerprint': ( 'internals/01_util/kernels.html#_fingerprint',
                                                                            'acbfi/_util/kernels.py'),

@@ -15,6 +15,8 @@ import pytest
 from fastcore.nbio import mk_cell, new_nb, write_nb
 from nbdev.test import test_nb as run_cells
 
+from acbfi._util.kernels import OWN_COMPILER
+
 run_cells.__test__ = False
 NBS = Path(__file__).parent.parent / "nbs"
 NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
@@ -71,6 +73,8 @@ def failure_of(server, tmp_path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(NBS).as_posix())
 def test_notebook(path, failure_of):
+    if path.stem.endswith("_compiling") and not OWN_COMPILER:
+        pytest.skip("This release of numba gets the stock compiler")
     if failure := failure_of(path):
         pytest.fail(failure, pytrace=False)
 
