@@ -122,18 +122,18 @@ def _scorable(model: Model, X: Floats) -> Ints:
     return np.flatnonzero(~np.isnan(X).any(axis=1) | model.gaps)
 
 
-_ANY_NUMBER = (0, None)  # CBFI has no goal, but a model is met with one
+_ANY_NUMBER = (0, None)  # CBFI has no goal, but a `Model` is built with one
 
 # %% ../nbs/03_cbfi.ipynb #38a0b0d3
 def _model_for(estimator: Any, others: Rows, person: Rows, label: Any) -> Model:
     "The model, whose desired label is `label` or else the one that it gives the person."
-    trial = others.schema, probe_rows(others.X)
-    labels = labels_for(estimator, *trial) if label is None else [label]
-    model = model_for(estimator, goal_of(labels[0] if labels else _ANY_NUMBER), *trial)
+    probe = others.schema, probe_rows(others.X)
+    labels = labels_for(estimator, *probe) if label is None else [label]
+    model = model_for(estimator, goal_of(labels[0] if labels else _ANY_NUMBER), *probe)
     if np.isnan(_outcomes(model, person.schema, person.X, numeric=True)[0]):
         raise ValueError(why_refused([model], person.schema, others.schema, person.X[0]))
     if label is None and labels:
-        return model_for(estimator, goal_of(model.predict(person.schema.frame(person.X))[0]), *trial)
+        return model_for(estimator, goal_of(model.predict(person.schema.frame(person.X))[0]), *probe)
     return model
 
 
@@ -260,14 +260,14 @@ def global_cbfi(
     sets = _sets(schema, features)
     _check_work(len(sets), repeats * len(frame))
     rows = read_rows(schema, frame)
-    trial = rows.schema, probe_rows(rows.X)
-    labels, present = labels_for(model, *trial), set(truth.tolist())
+    probe = rows.schema, probe_rows(rows.X)
+    labels, present = labels_for(model, *probe), set(truth.tolist())
     if not labels and (by_class or truth.dtype.kind not in "biuf"):
         raise ValueError("This model has no classes_, so y must be numbers and by_class can't be used.")
     goals = [label for label in labels if label in present] if labels else [_ANY_NUMBER]
     if not goals:
         raise ValueError(f"y has none of the model's labels, {labels}.")
-    models = [model_for(model, goal_of(goal), *trial) for goal in goals]
+    models = [model_for(model, goal_of(goal), *probe) for goal in goals]
     usable, rng = _scorable(models[0], rows.X), np.random.default_rng(random_state)
     people, masks = np.tile(usable, repeats), np.array(list(sets.values()))
     partners = np.concatenate([rng.permutation(usable) for _ in range(repeats)])
@@ -290,7 +290,7 @@ def global_cbfi(
     def table(cases: Ints) -> pd.DataFrame:
         return _table(added_by, cases, list(sets), rows.X.shape[1])
 
-    if not by_class:  # in order of label, so that most pieces need only one of `models`
+    if not by_class:  # in order of label, so that most chunks need only one of `models`
         return table(np.argsort(pd.factorize(truth[people])[0], kind="stable"))
     tables = {
         plain(label): table(np.flatnonzero(truth[people] == label)) for label in np.unique(truth[usable])

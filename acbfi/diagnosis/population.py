@@ -15,9 +15,9 @@ import pandas as pd
 from .._util.arrays import chunks
 from .._util.checks import check_count
 from .._util.text import brief, counted, html
-from .effects import SCREEN_PAST, batch_size
-from .person import REFERENCES, effects_table, read_reference
-from .reasons import Reasons, helpful_ways, reason_frame, reasons_of
+from .effects import batch_size
+from .person import REFERENCES, effects_table, read_reference, screening_note, strongest_pair
+from .reasons import Reasons, helpful_directions, reason_frame, reasons_of
 from ..domain.labels import Words
 from ..problem import Problem
 from ..table.schema import Rows
@@ -88,16 +88,13 @@ class Population:
             start += f" Skipped {len(self.skipped):,}: see .skipped."
         if share := table["bottleneck"].iloc[0]:
             start += f" The commonest bottleneck is {table.index[0]}, for {share:.0%} of them."
-        pairs = self.pairs.to_numpy()
-        i, j = np.unravel_index(np.abs(pairs).argmax(), pairs.shape)
+        one, other, interaction = strongest_pair(self.pairs, self.words)
         end = "No pair interacts on average."
-        if abs(pairs[i, j]) > 1e-6 * table["score"].max():
-            kind = "synergy" if pairs[i, j] > 0 else "suppression"
-            one, other = (self.words.name(self.pairs.index[k]) for k in (i, j))
-            size = brief(float(pairs[i, j]), 2)
+        if abs(interaction) > 1e-6 * table["score"].max():
+            kind = "synergy" if interaction > 0 else "suppression"
+            size = brief(interaction, 2)
             end = f"The strongest pair is {one} and {other}: {kind}, with a mean interaction of {size}."
-        if len(pairs) > SCREEN_PAST:
-            end += " Pairs were screened, and those that weren't scored count as zero."
+        end += screening_note(self.pairs)
         return start, table.round(6), end
 
     def __repr__(self) -> str:
@@ -127,8 +124,8 @@ def diagnose_all(problem: Problem, rows: Rows, reference: Any = REFERENCES) -> P
     X, for_reasons = rows.X[kept], []
     for chunk in chunks(len(kept), batch_size(problem, len(others.rows))):
         effects = others.effects(problem, X[chunk])
-        ways, _ = helpful_ways(problem, X[chunk], effects)
-        for_reasons.append((effects.own, problem.judge(X[chunk]).met, effects.c_g1, ways))
+        directions, _ = helpful_directions(problem, X[chunk], effects)
+        for_reasons.append((effects.own, problem.judge(X[chunk]).met, effects.c_g1, directions))
         tables.append(effects_table(effects, pd.RangeIndex(effects.levers.size)))
         pairs += effects.pairs.sum(axis=0)
         first = np.where(effects.levers, effects.score.round(12), -1).argmax(axis=1)

@@ -166,10 +166,10 @@ _UNLABELLED = Label()
 _SCORE_DIGITS = 3
 _NEARLY_CERTAIN = 1e-4  # Nearer to 0 or 1 than this, more digits would only be noise
 
-# %% ../../nbs/internals/03_domain/02_labels.ipynb #2d338b56
+# %% ../../nbs/internals/03_domain/02_labels.ipynb #6e926d9c
 @dataclass(frozen=True)
-class _FeatureWords:
-    "Names and values as a person reads them."
+class Words:
+    "Names, values and scores as a person reads them."
 
     labels: Mapping[Name, Label] = field(default_factory=dict)
 
@@ -196,11 +196,6 @@ class _FeatureWords:
             label, [before, after], lambda a, b: _order(a, b) == order == _order(a, after if exact else b)
         )
         return old, self.value(feature, after, exact=True) if exact else new
-
-# %% ../../nbs/internals/03_domain/02_labels.ipynb #6e926d9c
-@dataclass(frozen=True)
-class Words(_FeatureWords):
-    "Names, values and scores as a person reads them."
 
     def _score_label(self, goal: Aim) -> Label:
         label = self.label(Label.SCORE)

@@ -31,7 +31,7 @@ from ..table.schema import as_frame
 # %% ../../nbs/reference/04_evaluation.ipynb #2b713cb0
 @dataclass
 class _Timed:
-    "A search that clocks its diagnosis."
+    "A search that times its diagnosis."
 
     inner: Beam | ShapTargeted
     name: str
@@ -46,12 +46,12 @@ class _Timed:
 
 
 def _run(
-    explainer: Explainer, rows: Any, search: Search | None, trial: int = 0
+    explainer: Explainer, rows: Any, search: Search | None, warm_up: int = 0
 ) -> tuple[Plans, float, float | None]:
-    "The plans, the seconds that they took, and those of the diagnosis if it can be clocked."
+    "The plans, the seconds that they took, and those of the diagnosis if it can be timed."
     rows = rows if isinstance(rows, list | np.ndarray) else as_frame(rows, "rows")
     # One row goes first, so that imports and compiling aren't timed.
-    explainer.prescribe_many(rows[trial : trial + 1], search or "auto", n_jobs=1, progress=False)
+    explainer.prescribe_many(rows[warm_up : warm_up + 1], search or "auto", n_jobs=1, progress=False)
     timed = _Timed(search, search.name, search.graph) if isinstance(search, Beam | ShapTargeted) else None
     start = perf_counter()
     plans = explainer.prescribe_many(rows, timed or search or "auto", n_jobs=1, progress=False)
@@ -115,17 +115,17 @@ def evaluate(
     problem, best = explainer._problem.with_schema(labelled.schema), labelled.results
     optimum = np.where(best.status == Status.optimal, best.objective(problem), np.nan)
 
-    needy = ~np.isin(best.status, (Status.already_met, Status.invalid_row))
+    in_need = ~np.isin(best.status, (Status.already_met, Status.invalid_row))
     chosen, start = np.zeros(best.acted.shape, bool), perf_counter()
-    chosen[needy], scored = diagnosed_targets(problem, best.before[needy])
-    rate, trial = (perf_counter() - start) / max(scored, 1), next(iter(np.flatnonzero(needy).tolist()), 0)
+    chosen[in_need], scored = diagnosed_targets(problem, best.before[in_need])
+    rate, warm_up = (perf_counter() - start) / max(scored, 1), next(iter(np.flatnonzero(in_need).tolist()), 0)
 
     tables = {}
     for name, search in searches.items():
-        plans, seconds, clocked = default if search is None else _run(explainer, rows, search, trial)
+        plans, seconds, timed_seconds = default if search is None else _run(explainer, rows, search, warm_up)
         results, frame = plans._labelled.results, plans.to_frame()
         metrics = measure(problem, results, chosen, search is None or search.graph)
-        diagnosing = min(rate * results.diagnosed.sum(), seconds) if clocked is None else clocked
+        diagnosing = min(rate * results.diagnosed.sum(), seconds) if timed_seconds is None else timed_seconds
         columns = {
             "label": list(frame.index),
             "status": frame["status"].to_numpy(),
@@ -170,9 +170,9 @@ def summarise(results: pd.DataFrame, by: str | list[str] = "method") -> pd.DataF
     KeyError
         If `results` has no such level or column.
     """
-    needy = results[~results["status"].isin(["already_met", "invalid_row"])]
-    convergence = needy["success"].astype(float).where(needy["reference"].isin(["optimal", "found"]))
-    groups = needy.assign(convergence=convergence).groupby(by, sort=False)
+    in_need = results[~results["status"].isin(["already_met", "invalid_row"])]
+    convergence = in_need["success"].astype(float).where(in_need["reference"].isin(["optimal", "found"]))
+    groups = in_need.assign(convergence=convergence).groupby(by, sort=False)
     table = groups[["success", "convergence", *_METRICS]].mean()
     table.insert(0, "rows", groups.size())
     return table

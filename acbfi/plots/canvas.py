@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'SKY', 'ORANGE', 'VERMILION', 'INK', 'GREY', 'PALE', 'SIGNED', 'FONT', 'shorten', 'literal', 'signed',
-           'expect', 'canvas', 'strongest', 'heading', 'fitting', 'rows', 'margin', 'key']
+           'expect', 'canvas', 'strongest', 'heading', 'font_size', 'rows', 'margin', 'legend']
 
 # %% ../../nbs/internals/16_plots/01_canvas.ipynb #f642eb64
 from collections.abc import Iterable, Sequence
@@ -67,11 +67,11 @@ def strongest(strength: pd.Series, top: int) -> list[int]:
 
 
 def heading(ax: Axes, text: str, shown: int = 0, among: int = 0) -> None:
-    "Set the title, and own up to anything left out."
+    "Set the title, and say if anything is left out."
     ax.set_title(f"{text} ({shown} of {among:,} shown)" if shown < among else text, fontsize=FONT + 1.5)
 
 
-def fitting(ax: Axes, lines: int) -> float:
+def font_size(ax: Axes, lines: int) -> float:
     "The font size at which `lines` lines fit down `ax`."
     return float(min(FONT, 0.65 * ax.bbox.height * 72 / ax.figure.dpi / max(lines, 1)))
 
@@ -79,7 +79,7 @@ def fitting(ax: Axes, lines: int) -> float:
 def rows(ax: Axes | None, labels: Sequence[str], width: float = 6.5) -> Axes:
     "Axes with one labelled row for each of `labels`, from the top down."
     ax = canvas(ax, width, 1.6 + 0.28 * len(labels))
-    ax.set_yticks(range(len(labels)), labels, fontsize=fitting(ax, len(labels)))
+    ax.set_yticks(range(len(labels)), labels, fontsize=font_size(ax, len(labels)))
     ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.locator_params(axis="x", nbins=5)
@@ -89,13 +89,13 @@ def rows(ax: Axes | None, labels: Sequence[str], width: float = 6.5) -> Axes:
 def margin(ax: Axes, title: str, notes: Sequence[str]) -> None:
     "A column of text to the right of the rows."
     side = ax.secondary_yaxis("right")
-    side.set_yticks(range(len(notes)), notes, fontsize=fitting(ax, len(notes)))
+    side.set_yticks(range(len(notes)), notes, fontsize=font_size(ax, len(notes)))
     side.set_ylabel(title, fontsize=FONT)
     side.tick_params(length=0)
     side.spines["right"].set_visible(False)
 
 
-def key(ax: Axes, handles: Iterable[Any], columns: int = 4) -> None:
+def legend(ax: Axes, handles: Iterable[Any], columns: int = 4) -> None:
     "A legend under the axes, where it hides nothing."
     below = offset_copy(ax.transAxes, ax.figure.figure, y=-32 if ax.axison else 0, units="points")
     if handles := list(handles):

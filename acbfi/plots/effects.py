@@ -28,9 +28,9 @@ from acbfi.plots.canvas import (
     VERMILION,
     canvas,
     expect,
-    fitting,
+    font_size,
     heading,
-    key,
+    legend,
     literal,
     margin,
     rows,
@@ -39,7 +39,7 @@ from acbfi.plots.canvas import (
 )
 
 # %% ../../nbs/internals/16_plots/02_effects.ipynb #73be2bd6
-def _beside(ax: Axes, table: pd.DataFrame, series: dict[str, tuple[str, str]]) -> None:
+def _paired_bars(ax: Axes, table: pd.DataFrame, series: dict[str, tuple[str, str]]) -> None:
     "Two bars a row, from the columns of `table` that `series` gives a label and a colour."
     handles = [
         ax.barh(
@@ -54,7 +54,7 @@ def _beside(ax: Axes, table: pd.DataFrame, series: dict[str, tuple[str, str]]) -
         for shift, (column, (label, colour)) in zip((-0.19, 0.19), series.items(), strict=True)
     ]
     ax.axvline(0, color=INK, linewidth=0.8)
-    key(ax, handles)
+    legend(ax, handles)
 
 
 def decomposition(diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 15) -> Axes:
@@ -84,7 +84,7 @@ def decomposition(diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 15
     expect(diagnosis, "effects", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     table = diagnosis.effects.iloc[strongest(diagnosis.effects["score"], top)]
     ax = rows(ax, [literal(diagnosis.words.name(name)) for name in table.index])
-    _beside(ax, table, {"c_g1": ("main effect (C_G1)", BLUE), "c_g4": ("interaction (C_G4)", ORANGE)})
+    _paired_bars(ax, table, {"c_g1": ("main effect (C_G1)", BLUE), "c_g4": ("interaction (C_G4)", ORANGE)})
     for label, target in zip(ax.get_yticklabels(), table["target"], strict=True):
         label.set_fontweight("bold" if target else "normal")
     ax.set_xlabel(
@@ -131,7 +131,7 @@ def cbfi_shares(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 15) -
     ax = rows(ax, [literal(name, 40) for name in shown.index], width=7)
     heading(ax, "Case-based importance", len(shown), len(table))
     if table["g2"].isna().all():
-        _beside(ax, shown, {case: _CASES[case] for case in ("g1", "g4")})
+        _paired_bars(ax, shown, {case: _CASES[case] for case in ("g1", "g4")})
         ax.set_xlabel("Effect on the model's output", fontsize=FONT)
         return ax
     starts = shown[list(_CASES)].cumsum(axis=1) - shown[list(_CASES)]
@@ -140,7 +140,7 @@ def cbfi_shares(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 15) -
         for case, (label, colour) in _CASES.items()
     ]
     _shares(ax, "Share of cases")
-    key(ax, bars, columns=2)
+    legend(ax, bars, columns=2)
     return ax
 
 
@@ -150,7 +150,7 @@ def _shares(ax: Axes, label: str) -> None:
     ax.set_xlabel(label, fontsize=FONT)
 
 # %% ../../nbs/internals/16_plots/02_effects.ipynb #c8f02176
-def _entangled(pairs: pd.DataFrame, top: int) -> pd.DataFrame:
+def _strongest_pairs(pairs: pd.DataFrame, top: int) -> pd.DataFrame:
     "The table for the `top` features with the strongest pairs."
     chosen = strongest(pairs.abs().max(), top)
     return pairs.iloc[chosen, chosen].round(12)
@@ -192,7 +192,7 @@ def interaction_graph(
         If `top` or `pairs` isn't a positive whole number.
     """
     expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
-    table = _entangled(diagnosis.pairs, top)
+    table = _strongest_pairs(diagnosis.pairs, top)
     ax, places = canvas(ax, 7.5, 3.4 + 0.08 * len(table)), _ring(len(table))
     first, second = np.triu_indices(len(table), 1)
     values = table.to_numpy()[first, second]
@@ -212,12 +212,12 @@ def interaction_graph(
             textcoords="offset points",
             ha="left" if x > 0 else "right",
             va="center",
-            fontsize=fitting(ax, len(table) // 2 + 1),
+            fontsize=font_size(ax, len(table) // 2 + 1),
         )
     ax.set(xlim=(-2.4, 2.4), ylim=(-1.05, 1.05))
     ax.set_axis_off()
     heading(ax, "Strongest interactions" if handles else "No interactions", len(table), len(diagnosis.pairs))
-    key(ax, handles.values())
+    legend(ax, handles.values())
     return ax
 
 # %% ../../nbs/internals/16_plots/02_effects.ipynb #cd46f5b9
@@ -248,11 +248,11 @@ def interaction_heatmap(diagnosis: Diagnosis, ax: Axes | None = None, *, top: in
     expect(diagnosis, "pairs", "a diagnosis, from explainer.diagnose(row) or plan.diagnosis")
     import seaborn as sns
 
-    table = _entangled(diagnosis.pairs, top)
+    table = _strongest_pairs(diagnosis.pairs, top)
     size, reach = len(table), float(table.abs().max().max()) or 1.0
     ax = canvas(ax, 4.6 + 0.24 * size, 3.4 + 0.22 * size)
     labels = [literal(diagnosis.words.name(name)) for name in table.index]
-    font = fitting(ax, round(1.3 * size))
+    font = font_size(ax, round(1.3 * size))
     sns.heatmap(
         table.to_numpy(),
         ax=ax,
@@ -301,7 +301,7 @@ def population(diagnoses: Any, ax: Axes | None = None, *, top: int = 15) -> Axes
     table, pairs = summary.iloc[chosen], diagnoses.pairs.reindex(summary.index).round(12).iloc[chosen]
     table, pairs = table.rename(index=diagnoses.words.name), pairs.rename(columns=diagnoses.words.name)
     ax = rows(ax, [literal(name) for name in table.index], width=8)
-    _beside(ax, table, {"bottleneck": ("the bottleneck", BLUE), "target": ("a target", SKY)})
+    _paired_bars(ax, table, {"bottleneck": ("the bottleneck", BLUE), "target": ("a target", SKY)})
     partners = [(pairs.columns[np.abs(row).argmax()], row[np.abs(row).argmax()]) for row in pairs.to_numpy()]
     margin(ax, "Strongest mean C_G4", [f"{signed(v)} with {literal(n)}" if v else "" for n, v in partners])
     _shares(ax, "Share of people")
@@ -349,5 +349,5 @@ def audit(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 30) -> Axes
     margin(ax, "Cost", [with_interval(row, "cost") for _, row in shown.iterrows()])
     _shares(ax, "Share of people")
     heading(ax, "Who can recover", len(shown), len(table))
-    key(ax, bars)
+    legend(ax, bars)
     return ax

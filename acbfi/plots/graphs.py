@@ -30,7 +30,7 @@ from acbfi.plots.canvas import (
     VERMILION,
     expect,
     heading,
-    key,
+    legend,
     shorten,
     strongest,
 )
@@ -40,7 +40,7 @@ from ..scm.propagation import Propagator
 from ..scm.scm import SCM
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #5862a82e
-_LOOKS = {
+_ROLE_COLOURS = {
     "action": (SKY, INK),
     "downstream": (ORANGE, INK),
     "lever": ("white", BLUE),
@@ -88,7 +88,7 @@ def _words_of(source: Plan | Explainer | SCM | Domain) -> Words:
     return scm.propagator.features.words if hasattr(scm, "propagator") else Words()
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #9070810b
-def _kept(
+def _boxes_shown(
     boxes: Mapping[Name, Box], edges: Sequence[Edge], first: Sequence[Name], top: int
 ) -> dict[Name, Box]:
     "Up to `top` boxes: those in `first`, in its order, then their neighbours, then the best connected."
@@ -134,15 +134,19 @@ def causal_graph(source: Plan | Explainer | SCM | Domain, ax: Axes | None = None
             old, new = words.change(name, row[name], value, exact=name in actions)
             changes[name] = [f"{shorten(old, 20)} → {shorten(new, 20)}"]
     every = {
-        name: Box([shorten(words.name(name)), *changes.get(name, [])], *_LOOKS[role])
+        name: Box([shorten(words.name(name)), *changes.get(name, [])], *_ROLE_COLOURS[role])
         for name, role in roles.items()
     }
-    boxes = _kept(every, edges, list(changes), top)
+    boxes = _boxes_shown(every, edges, list(changes), top)
 
     def finish(ax: Axes) -> None:
         used = {roles[name] for name in boxes} - {""}
         heading(ax, "Causal graph" if edges else "Causal graph: no edges", len(boxes), len(every))
-        key(ax, [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _LOOKS.items() if role in used], 6)
+        legend(
+            ax,
+            [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _ROLE_COLOURS.items() if role in used],
+            6,
+        )
 
     colours = {(a, b): INK if a in changes and b in changes else GREY for a, b in edges}
     return draw_graph(ax, boxes, colours, [], finish)
@@ -176,25 +180,27 @@ def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pai
     """
     expect(check, "contradicted", "the result of scm.check()")
     failed = check.contradicted.iloc[strongest(check.contradicted["effect"], pairs)]
-    doubts = list(zip(failed["feature"], failed["other"], strict=True))
+    contradictions = list(zip(failed["feature"], failed["other"], strict=True))
     fits = {name: [f"fit {fit:z.2f}"] for name, fit in check.mechanisms["fit"].dropna().items()}
-    doubted = list(dict.fromkeys(name for pair in doubts for name in pair))
+    contradicted = list(dict.fromkeys(name for pair in contradictions for name in pair))
     every = {
         name: Box(
             [shorten(check.words.name(name)), *fits.get(name, [])],
             "white",
-            VERMILION if name in doubted else GREY,
+            VERMILION if name in contradicted else GREY,
         )
-        for pair in [*check.edges, *doubts]
+        for pair in [*check.edges, *contradictions]
         for name in pair
     }
-    boxes = _kept(every, check.edges, doubted, top)
+    boxes = _boxes_shown(every, check.edges, contradicted, top)
 
     def finish(ax: Axes) -> None:
-        count, drawn = len(check.contradicted), sum(set(pair) <= set(boxes) for pair in doubts)
+        count, drawn = len(check.contradicted), sum(set(pair) <= set(boxes) for pair in contradictions)
         heading(ax, f"The graph against the data: {counted(count, 'contradiction')}", len(boxes), len(every))
         if drawn:
             which = f" (the largest {drawn})" if drawn < count else ""
-            key(ax, [Line2D([], [], color=VERMILION, linestyle="--", label=f"related, with no edge{which}")])
+            legend(
+                ax, [Line2D([], [], color=VERMILION, linestyle="--", label=f"related, with no edge{which}")]
+            )
 
-    return draw_graph(ax, boxes, dict.fromkeys(check.edges, GREY), doubts, finish)
+    return draw_graph(ax, boxes, dict.fromkeys(check.edges, GREY), contradictions, finish)

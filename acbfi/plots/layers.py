@@ -93,13 +93,13 @@ def draw_graph(
     ax: Axes | None,
     boxes: Mapping[Name, Box],
     edges: Mapping[Edge, str],  # Each arrow's colour
-    doubts: Sequence[Edge],  # Pairs to join with a dashed line
+    contradictions: Sequence[Edge],  # Pairs to join with a dashed line
     finish: Callable[[Axes], None],  # Adds the title and the legend
 ) -> Axes:
     "Draw the boxes, and the edges between them."
     order = list(nx.topological_sort(nx.DiGraph(list(edges))))
     rank = {name: i for i, name in enumerate(dict.fromkeys([*order, *boxes]))}
-    links = [(a, b) for a, b in [*edges, *(sorted(pair, key=rank.__getitem__) for pair in doubts)]]
+    links = [(a, b) for a, b in [*edges, *(sorted(pair, key=rank.__getitem__) for pair in contradictions)]]
     links = [link for link in links if set(link) <= set(boxes)]
     (layers, routes), sizes = _layers(list(boxes), links), {name: _size(box) for name, box in boxes.items()}
     along = min((0, 1), key=lambda along: max(*_pack(layers, sizes, along)[1] / (620, 480), 1))

@@ -31,7 +31,7 @@ from acbfi.plots.canvas import (
     canvas,
     expect,
     heading,
-    key,
+    legend,
     literal,
     margin,
     rows,
@@ -133,7 +133,7 @@ def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
     format_scores(ax.xaxis, problem)
     ax.set_xlabel(score_title(problem), fontsize=FONT)
     heading(ax, _verdict(plan))
-    key(ax, handles)
+    legend(ax, handles)
     return ax
 
 
@@ -150,7 +150,7 @@ def _verdict(plan: Plan) -> str:
 _GRID, _MOST_LEVELS = 81, 12
 
 
-def _two(plan: Plan, problem: Problem, x: Floats, levers: Sequence[Name] | None) -> list[int]:
+def _mapped_features(plan: Plan, problem: Problem, x: Floats, levers: Sequence[Name] | None) -> list[int]:
     "The features to map: those asked for, or else the plan's actions and then its strongest targets."
     if levers is not None:
         places = [problem.schema.own_position(name) for name in as_tuple("levers", levers)]
@@ -246,7 +246,7 @@ def boundary(
     """
     expect(plan, "actions", "one Plan")
     problem, x, actions = plan._with_model("map")
-    y, two = problem.apply(x[None], actions[None])[0][0], _two(plan, problem, x, levers)
+    y, two = problem.apply(x[None], actions[None])[0][0], _mapped_features(plan, problem, x, levers)
     ranges = {problem.schema.own_position(name): tuple(span) for name, span in (limits or {}).items()}
     ax = canvas(ax, 6.5, 4.8)
     ax.locator_params(nbins=6)
@@ -282,5 +282,5 @@ def boundary(
     others = np.count_nonzero(~np.isnan(np.delete(actions, two)))
     note = f"\nMapped with {counted(int(others), 'other action')} taken" if others else ""
     heading(ax, _verdict(plan) + note)
-    key(ax, handles)
+    legend(ax, handles)
     return ax

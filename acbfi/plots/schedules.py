@@ -13,14 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from .._util.text import capitalised, counted
-from .canvas import BLUE, FONT, GREY, INK, canvas, expect, heading, key, literal
+from .canvas import BLUE, FONT, GREY, INK, canvas, expect, heading, legend, literal
 from .plans import format_scores, marked_scores, score_title
 from ..schedule.schedule import Schedule
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/16_plots/06_schedules.ipynb #2f79b9c1
 _MOST_PANELS = 6
-_SCORE_HEIGHT, _PANEL_HEIGHT, _TRIMMINGS = 2.0, 0.85, 1.2  # In inches
+_SCORE_HEIGHT, _PANEL_HEIGHT, _MARGINS = 2.0, 0.85, 1.2  # In inches
 _CAPTION = 0.36  # The share of a panel that its name takes
 _MOST_MARKERS = 40
 
@@ -113,7 +113,7 @@ def schedule(schedule: Schedule, ax: Axes | None = None) -> Axes:
     expect(schedule, "_timeline", "one Schedule")
     last, features = len(schedule._scores) - 1, _features_shown(schedule)
     heights = np.array([_SCORE_HEIGHT] + [_PANEL_HEIGHT] * len(features[:_MOST_PANELS]))
-    ax = canvas(ax, 6.5, heights.sum() + _TRIMMINGS)
+    ax = canvas(ax, 6.5, heights.sum() + _MARGINS)
     ax.spines[:].set_visible(False)
     ax.set(xticks=[], yticks=[])
     bottoms, caption = 1 - heights.cumsum() / heights.sum(), _CAPTION * _PANEL_HEIGHT
@@ -132,5 +132,5 @@ def schedule(schedule: Schedule, ax: Axes | None = None) -> Axes:
         panel.tick_params(labelbottom=panel is panels[-1])
     panels[-1].set_xlabel("Periods from now", fontsize=FONT)
     heading(ax, _title(schedule), len(panels) - 1, len(features))
-    key(ax, handles)
+    legend(ax, handles)
     return ax

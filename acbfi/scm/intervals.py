@@ -17,15 +17,15 @@ from ..models.compiled.margins import leaf_range
 from acbfi.scm.graph_arrays import (
     IN_PYTHON,
     LINEAR,
+    MULTINOMIAL,
     ORDERED,
     PRODUCT,
-    RACE,
     ROOT,
     TREES,
     GraphArrays,
     graph_arrays,
 )
-from .levels import hidden_number, race_winners
+from .levels import gumbel_max_range, latent_value
 from ..table.limits import SINGLE, WHOLE
 
 # %% ../../nbs/internals/06_scm/05_intervals.ipynb #b8c7e473
@@ -99,11 +99,11 @@ def _levels(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) 
     if own < 0 or levels[own] != x[j]:
         return x[j], x[j]
     if child.form == ORDERED:
-        hidden = hidden_number(rest[: count - 1], own, _mean(graph, first, last, x))
+        latent = latent_value(rest[: count - 1], own, _mean(graph, first, last, x))
         least, most = _shift(graph, first, last, x, lows, highs)
-        return levels[count_upto(rest, 0, count - 1, hidden + least)], levels[
-            count_upto(rest, 0, count - 1, hidden + most)
-        ]
+        low_rank = count_upto(rest, 0, count - 1, latent + least)
+        high_rank = count_upto(rest, 0, count - 1, latent + most)
+        return levels[low_rank], levels[high_rank]
     before, lowest, highest = graph.scratch[0, :count], graph.scratch[1, :count], graph.scratch[2, :count]
     width, top, total = (last - first) // count, -np.inf, 0.0
     for k in range(count):
@@ -116,7 +116,7 @@ def _levels(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) 
         total += before[k]
     for k in range(count):
         before[k] /= total
-    first, last = race_winners(before, own, lowest, highest)
+    first, last = gumbel_max_range(before, own, lowest, highest)
     return levels[first], levels[last]
 
 # %% ../../nbs/internals/06_scm/05_intervals.ipynb #aad49278
@@ -181,7 +181,7 @@ def _evaluate(
 
 
 @inner_kernel
-def _with_own_noise(
+def _with_abducted_noise(
     graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats
 ) -> tuple[float, float, bool]:
     now, (old, old_again, _) = x[j], _evaluate(graph, j, x, x, x)
@@ -208,15 +208,15 @@ def _store(graph: GraphArrays, j: int, now: float, value: float) -> float:
 
 
 @inner_kernel
-def _curve(
+def _nonlinear_range(
     switch: Any, graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats
 ) -> tuple[float, float, bool]:
     if switch is None:
         return np.nan, np.nan, False
-    if graph.children[j].form == ORDERED or graph.children[j].form == RACE:
+    if graph.children[j].form == ORDERED or graph.children[j].form == MULTINOMIAL:
         low, high = _levels(graph, j, x, lows, highs)
         return low, high, False
-    return _with_own_noise(graph, j, x, lows, highs)
+    return _with_abducted_noise(graph, j, x, lows, highs)
 
 
 @fused_kernel
@@ -244,7 +244,7 @@ def _child_range(
             may_stay = may_stay and not (low > start or high < start)
         if not moved:
             return now, now, False
-        low, high, partial = _curve(graph.has_curves, graph, j, x, lows, highs)
+        low, high, partial = _nonlinear_range(graph.has_curves, graph, j, x, lows, highs)
     if low > high:
         return (now, now, True) if may_stay else (low, high, True)
     if low == now == high:

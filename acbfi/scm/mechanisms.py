@@ -29,8 +29,8 @@ from acbfi.scm.forms import (
     Formula,
     Linear,
     Mechanism,
+    MultinomialLogit,
     Product,
-    Race,
     design_of,
     width_of,
     with_logs,
@@ -135,7 +135,7 @@ def _ordered_logit(design: Design, X: Floats, y: Floats) -> Linear:
     return Linear(design, levels, False, theta[:width] / _deviations(D), 0.0, np.cumsum(theta[width:]))
 
 
-def _multinomial_logit(design: Design, X: Floats, y: Floats) -> Race:
+def _multinomial_logit(design: Design, X: Floats, y: Floats) -> MultinomialLogit:
     from sklearn.linear_model import LogisticRegression
 
     D, (levels, ranks) = design(X), np.unique(y, return_inverse=True)
@@ -143,7 +143,7 @@ def _multinomial_logit(design: Design, X: Floats, y: Floats) -> Race:
     weights, intercepts = fitted.coef_ / _deviations(D), fitted.intercept_
     if len(levels) == 2:  # scikit-learn gives only the second label's log-odds
         weights, intercepts = np.vstack([np.zeros_like(weights), weights]), np.append(0, intercepts)
-    return Race(design, levels, False, weights, intercepts)
+    return MultinomialLogit(design, levels, False, weights, intercepts)
 
 # %% ../../nbs/internals/06_scm/03_mechanisms.ipynb #03229c94
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,14 @@ def as_text(values: Iterable[Any]) -> str:
 # %% ../../nbs/internals/13_suggest/03_draft.ipynb #96fc4238
 @dataclass(frozen=True, eq=False, repr=False)
 class Draft(Domain):
-    "A domain that was suggested by the data."
+    """A domain that was suggested by the data. It comes from `Domain.suggest`.
+
+    Attributes
+    ----------
+    evidence
+        A row for each suggestion: its `kind`, `feature` and `suggestion`, the number of `rows` that it rests
+        on, and the `evidence` in words.
+    """
 
     evidence: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EVIDENCE))
 
@@ -52,13 +59,28 @@ class Draft(Domain):
             object.__setattr__(self, "levers", levers)
         super().__post_init__()
         claims = self.evidence[["kind", "feature", "suggestion"]].itertuples(index=False)
-        kept = [row for row, claim in enumerate(claims) if _still_says(self, *claim)]
+        kept = [row for row, claim in enumerate(claims) if self._still_says(*claim)]
         object.__setattr__(self, "evidence", self.evidence.iloc[kept].reset_index(drop=True))
 
     def _may_be_set(self, name: Name) -> bool:
         names = {name, *self.thermometer.get(name, ())}
         fixed = [*(() if self.immutable is None else self.immutable), *self.indirect, *self.formulas]
         return names.isdisjoint(fixed) and (self.mutable is None or not names.isdisjoint(self.mutable))
+
+    def _still_says(self, kind: str, name: Name, suggestion: str) -> bool:
+        lever = self.levers.get(name, Lever())
+        match kind:
+            case "formula":
+                return self.formulas.get(name) == suggestion
+            case "rule":
+                return suggestion in self.rules
+            case "one_hot" | "thermometer":
+                return as_text(getattr(self, kind).get(name, ())) == suggestion
+            case "codes":
+                return set(suggestion.split(", ")) <= set(map(in_full, lever.codes or ()))
+            case "direction":
+                return lever.direction == suggestion
+        return True  # a trend sets nothing, so it can't be struck out
 
     def _settings(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(Domain)}
@@ -77,7 +99,20 @@ class Draft(Domain):
         return ["".join(c if c.isprintable() else " " for c in line) for line in lines]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        "Write a domain file that starts with the evidence, as comments."
+        """Write a domain file that starts with the evidence, as comments.
+
+        Parameters
+        ----------
+        path
+            The file, as text or a `Path`.
+
+        Raises
+        ------
+        ValueError
+            If a mechanism is an estimator or a function, as for `Domain.save`.
+        OSError
+            If the file can't be written.
+        """
         with TemporaryDirectory() as folder:
             plain_file = Path(folder, "domain.toml")
             Domain(**self._settings()).save(plain_file)
@@ -107,19 +142,3 @@ class Draft(Domain):
                 self.evidence if len(self.evidence) else "Nothing was found.",
                 *self._ending(),
             )
-
-# %% ../../nbs/internals/13_suggest/03_draft.ipynb #fec857d2
-def _still_says(draft: Draft, kind: str, name: Name, suggestion: str) -> bool:
-    lever = draft.levers.get(name, Lever())
-    match kind:
-        case "formula":
-            return draft.formulas.get(name) == suggestion
-        case "rule":
-            return suggestion in draft.rules
-        case "one_hot" | "thermometer":
-            return as_text(getattr(draft, kind).get(name, ())) == suggestion
-        case "codes":
-            return set(suggestion.split(", ")) <= set(map(in_full, lever.codes or ()))
-        case "direction":
-            return lever.direction == suggestion
-    return True  # a trend sets nothing, so it can't be struck out

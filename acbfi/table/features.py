@@ -21,7 +21,7 @@ from ..domain.domain import Domain
 from ..domain.labels import Words
 from ..domain.lever import DESCRIPTIVE, Lever, check_suits_role
 from .columns import MAX_CATEGORIES, Column, Dummies, Numbers
-from .feature import MAX_ALL_STEPS, NEED_ORDER, Feature, assumptions, check_feature, code_of
+from .feature import MAX_ALL_STEPS, NEED_ORDER, Feature, assumptions, code_of
 from .limits import LIMITS, is_stuck, least_move, limits_of, reach_from, stuck_at, window
 from .profile import FEW, QUANTILES, profile_of, special_codes
 from .roles import Pins, found_dummy, roles_of, words_of
@@ -39,7 +39,14 @@ class Features:
     ties: tuple[Tie, ...] = ()  # Those in the background that a plan could break
 
     def __post_init__(self) -> None:
-        _check_all(self)
+        for feature in self.each:
+            feature.check()
+        if (total := sum(feature.size for feature in self.each)) > MAX_ALL_STEPS:
+            largest = listing((f.name for f in sorted(self.each, key=lambda f: -f.size)), 3)
+            raise ValueError(
+                f"The levers have {total:,.0f} steps in all; the limit is {MAX_ALL_STEPS:,}. "
+                f"Give larger steps to {largest}."
+            )
 
     @cached_property
     def levers(self) -> list[int]:
@@ -79,7 +86,31 @@ class Features:
 
     def coarse(self, j: int, now: float, count: int = FEW) -> Floats:
         "Up to `count` values for lever `j`, spread over the background, that are open to a person at `now`."
-        return _coarse(self, j, now, count)
+        feature, (down, up) = self.each[j], self.moves(j, now)
+        if feature.role != "lever" or is_stuck(self.limits, self.grid, j, now):
+            return np.empty(0)
+        if feature.step is None and (len(feature.grid) <= count or not feature.ranked):
+            common = np.append(feature.profile.few if feature.profile.few is not None else [], feature.grid)
+            common = pd.unique(common[np.isin(common, feature.grid)])[:count]
+            return np.intersect1d(common, np.append(down, up))
+        values = feature.profile.quantiles[np.rint(np.linspace(0, QUANTILES, count)).astype(int)]
+        if isinstance(feature.column, Numbers):
+            values = feature.column.nearest(values)
+        if (feature.step is None or feature.lever.step) and len(feature.grid):
+            values = feature.grid[np.abs(feature.grid - values[:, None]).argmin(axis=1)]
+        values = (
+            values[(values != now) & ~np.isin(values, feature.codes)]
+            if feature.codes
+            else values[values != now]
+        )
+        low, high = reach_from(self.limits, j, now)
+        too_near = np.abs(values - now) < least_move(self.limits, j, now)
+        chosen = [values[(values >= low) & (values <= high) & ~too_near]]
+        # A value that is too far, or too near, gives way to the closest one on its side that isn't.
+        for side, too_far, on_side in ((down, values < low, values < now), (up, values > high, values > now)):
+            chosen += [side[-1:]] if too_far.any() else []
+            chosen += [side[:1]] if (too_near & on_side & ~too_far).any() else []
+        return np.unique(np.concatenate(chosen))
 
     def quoted_name(self, j: int) -> str:
         "Feature `j` as a message names it."
@@ -99,126 +130,79 @@ class Features:
 
     def objection(self, j: int, now: float, value: float) -> str | None:
         "Why a person at `now` can't set feature `j` to `value`, which may be off the step grid."
-        return _why_fixed(self, j, now) or (None if value == now else _why_not(self, j, now, value))
+        return self._why_fixed(j, now) or (None if value == now else self._why_not(j, now, value))
+
+    def _why_fixed(self, j: int, now: float) -> str | None:
+        feature = self.each[j]
+        if feature.role != "lever":
+            state = feature.role
+        elif np.isnan(now):
+            state = "missing in this row"
+        elif now in feature.codes:
+            state = f"{self.quoted_value(j, now)} in this row, a special code"
+        elif is_stuck(self.limits, self.grid, j, now):
+            state = "held in this row by a dummy column that may not change"
+        else:
+            return None
+        return f"{self.quoted_name(j)} is {state}, so it can't be acted on."
+
+    def _why_not(self, j: int, now: float, value: float) -> str | None:
+        feature = self.each[j]
+        lever, show, (low, high) = (
+            feature.lever,
+            partial(self.quoted_value, j),
+            reach_from(self.limits, j, now),
+        )
+        start = partial(show, now, exact=False)
+        only_listed = (
+            lever.values or not isinstance(feature.column, Numbers) or feature.profile.encoded is not None
+        )
+        if value in feature.codes:
+            reason = "that is a special code"
+        elif (value - now) * self.limits[j]["direction"] < 0:
+            reason = f"it may only go {lever.direction} from {start()}"
+        elif only_listed and feature.step is None and value not in feature.grid:
+            reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
+        elif not feature.bounds[0] <= value <= feature.bounds[1]:
+            reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
+        elif not low <= value <= high:
+            reason = f"it may move at most {lever.max_change} from {start()}"
+        elif now - (least := least_move(self.limits, j, now)) < value < now + least:
+            reason = f"it must move at least {lever.min_change} from {start()}"
+        else:
+            return None
+        return f"{self.quoted_name(j)} can't be set to {show(value)}: {reason}."
 
     def limited(self, exclude: Iterable[Name], levers: Mapping[Name, Lever]) -> "Features":
         "These features under one person's limits. An excluded lever still follows the graph."
-        return _limited(self, exclude, levers)
+        each = list(self.each)
+        for name, lever in Domain(levers=levers).levers.items():
+            j = self.schema.position(name)
+            each[j] = _with_lever(self.schema, each[j], name, lever)
+        for name in as_tuple("exclude", exclude):
+            j = self.schema.position(name)
+            if (dummy := found_dummy(self.schema, name)) is not None:
+                each[j] = replace(each[j], pins=each[j].pins.with_held(dummy))
+            elif each[j].role == "lever":
+                each[j] = replace(each[j], role="indirect")
+        return replace(self, each=tuple(each))
 
     def table(self) -> pd.DataFrame:
         "Each feature's kind, role and limits in the user's units, and which of those were assumed."
-        return _table(self)
-
-# %% ../../nbs/internals/04_table/11_features.ipynb #43c9cdbd
-def _table(features: Features) -> pd.DataFrame:
-    index = pd.Index(features.schema.names, name="feature", tupleize_cols=False)
-    partners: list[list[Name]] = [[] for _ in features.each]
-    for tie in features.ties:
-        for j, other in (tie.columns, tie.columns[::-1]):
-            partners[j].append(features.each[other].name)
-    table = pd.DataFrame(map(_described, features.each, map(bool, partners)), index=index)
-    optional: dict[str, list[Any]] = {
-        "tied_to": partners,
-        "per_period": [feature.lever.per_period for feature in features.each],
-        "drift": [feature.drift or None for feature in features.each],
-        "label": [features.words.label(name).name for name in index],
-        "reason_code": [features.words.label(name).code for name in index],
-    }
-    return table.assign(**{name: cells for name, cells in optional.items() if any(cells)})
-
-
-def _limited(features: Features, exclude: Iterable[Name], levers: Mapping[Name, Lever]) -> "Features":
-    each = list(features.each)
-    for name, lever in Domain(levers=levers).levers.items():
-        j = features.schema.position(name)
-        each[j] = _with_lever(features.schema, each[j], name, lever)
-    for name in as_tuple("exclude", exclude):
-        j = features.schema.position(name)
-        if (dummy := found_dummy(features.schema, name)) is not None:
-            each[j] = replace(each[j], pins=each[j].pins.with_held(dummy))
-        elif each[j].role == "lever":
-            each[j] = replace(each[j], role="indirect")
-    return replace(features, each=tuple(each))
-
-
-def _check_all(features: Features) -> None:
-    for feature in features.each:
-        check_feature(feature)
-    if (total := sum(feature.size for feature in features.each)) > MAX_ALL_STEPS:
-        largest = listing((f.name for f in sorted(features.each, key=lambda f: -f.size)), 3)
-        raise ValueError(
-            f"The levers have {total:,.0f} steps in all; the limit is {MAX_ALL_STEPS:,}. "
-            f"Give larger steps to {largest}."
-        )
-
-# %% ../../nbs/internals/04_table/11_features.ipynb #9ab374ae
-def _coarse(features: Features, j: int, now: float, count: int) -> Floats:
-    feature, (down, up) = features.each[j], features.moves(j, now)
-    if feature.role != "lever" or is_stuck(features.limits, features.grid, j, now):
-        return np.empty(0)
-    if feature.step is None and (len(feature.grid) <= count or not feature.ranked):
-        common = np.append(feature.profile.few if feature.profile.few is not None else [], feature.grid)
-        common = pd.unique(common[np.isin(common, feature.grid)])[:count]
-        return np.intersect1d(common, np.append(down, up))
-    values = feature.profile.quantiles[np.rint(np.linspace(0, QUANTILES, count)).astype(int)]
-    if isinstance(feature.column, Numbers):
-        values = feature.column.nearest(values)
-    if (feature.step is None or feature.lever.step) and len(feature.grid):
-        values = feature.grid[np.abs(feature.grid - values[:, None]).argmin(axis=1)]
-    values = (
-        values[(values != now) & ~np.isin(values, feature.codes)] if feature.codes else values[values != now]
-    )
-    low, high = reach_from(features.limits, j, now)
-    too_near = np.abs(values - now) < least_move(features.limits, j, now)
-    chosen = [values[(values >= low) & (values <= high) & ~too_near]]
-    # A value that is too far, or too near, gives way to the closest one on its side that isn't.
-    for side, too_far, on_side in ((down, values < low, values < now), (up, values > high, values > now)):
-        chosen += [side[-1:]] if too_far.any() else []
-        chosen += [side[:1]] if (too_near & on_side & ~too_far).any() else []
-    return np.unique(np.concatenate(chosen))
-
-# %% ../../nbs/internals/04_table/11_features.ipynb #e033e9d6
-def _why_fixed(features: Features, j: int, now: float) -> str | None:
-    feature = features.each[j]
-    if feature.role != "lever":
-        state = feature.role
-    elif np.isnan(now):
-        state = "missing in this row"
-    elif now in feature.codes:
-        state = f"{features.quoted_value(j, now)} in this row, a special code"
-    elif is_stuck(features.limits, features.grid, j, now):
-        state = "held in this row by a dummy column that may not change"
-    else:
-        return None
-    return f"{features.quoted_name(j)} is {state}, so it can't be acted on."
-
-
-def _why_not(features: Features, j: int, now: float, value: float) -> str | None:
-    feature = features.each[j]
-    lever, show, (low, high) = (
-        feature.lever,
-        partial(features.quoted_value, j),
-        reach_from(features.limits, j, now),
-    )
-    start = partial(show, now, exact=False)
-    only_listed = (
-        lever.values or not isinstance(feature.column, Numbers) or feature.profile.encoded is not None
-    )
-    if value in feature.codes:
-        reason = "that is a special code"
-    elif (value - now) * features.limits[j]["direction"] < 0:
-        reason = f"it may only go {lever.direction} from {start()}"
-    elif only_listed and feature.step is None and value not in feature.grid:
-        reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
-    elif not feature.bounds[0] <= value <= feature.bounds[1]:
-        reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
-    elif not low <= value <= high:
-        reason = f"it may move at most {lever.max_change} from {start()}"
-    elif now - (least := least_move(features.limits, j, now)) < value < now + least:
-        reason = f"it must move at least {lever.min_change} from {start()}"
-    else:
-        return None
-    return f"{features.quoted_name(j)} can't be set to {show(value)}: {reason}."
+        index = pd.Index(self.schema.names, name="feature", tupleize_cols=False)
+        partners: list[list[Name]] = [[] for _ in self.each]
+        for tie in self.ties:
+            for j, other in (tie.columns, tie.columns[::-1]):
+                partners[j].append(self.each[other].name)
+        table = pd.DataFrame(map(_described, self.each, map(bool, partners)), index=index)
+        optional: dict[str, list[Any]] = {
+            "tied_to": partners,
+            "per_period": [feature.lever.per_period for feature in self.each],
+            "drift": [feature.drift or None for feature in self.each],
+            "label": [self.words.label(name).name for name in index],
+            "reason_code": [self.words.label(name).code for name in index],
+        }
+        return table.assign(**{name: cells for name, cells in optional.items() if any(cells)})
 
 # %% ../../nbs/internals/04_table/11_features.ipynb #7b2541c3
 def _with_lever(schema: Schema, feature: Feature, name: Name, lever: Lever) -> Feature:
