@@ -17,7 +17,7 @@ from .._util.arrays import Floats
 from .._util.checks import check_count, is_whole
 from .._util.names import Name
 from .._util.text import html, joined, sentence
-from .effects import SCREEN_PAST, Effects, effects_of, targets, with_steady_main_effects
+from .effects import SCREEN_PAST, Effects, effects_of, targets, with_stratified_main_effects
 from .reasons import Reason, Reasons, helpful_directions, noise_level, reason_frame, reasons_of
 from ..domain.labels import Words
 from ..models.goal import Goal
@@ -202,7 +202,7 @@ class Reference(NamedTuple):
     def effects(self, problem: Problem, X: Floats) -> Effects:
         "The effects for the people `X`."
         effects = effects_of(problem, X, self.rows)
-        return effects if self.chosen else with_steady_main_effects(problem, X, effects)
+        return effects if self.chosen else with_stratified_main_effects(problem, X, effects)
 
 
 def read_reference(problem: Problem, reference: Any) -> tuple[Problem, Reference]:

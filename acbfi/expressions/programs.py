@@ -114,7 +114,7 @@ def _power(a: Any, b: Any) -> tuple[float, float]:
 
 
 @inner_kernel
-def _rising(step: Any, numbers: Floats, a: float, b: float) -> float:
+def _monotone(step: Any, numbers: Floats, a: float, b: float) -> float:
     "An operation that never falls as its arguments rise, at one point."
     op = step.op
     if op == _ADD:
@@ -182,8 +182,8 @@ def _arithmetic(switch: Any, step: Any, numbers: Floats, a: Any, b: Any) -> tupl
     if op in _RARE:
         low, high = _rare(switch, step, numbers, a, b)
     else:
-        low = _rising(step, numbers, a.low, b.low)
-        high = low if at_a_point else _rising(step, numbers, a.high, b.high)
+        low = _monotone(step, numbers, a.low, b.low)
+        high = low if at_a_point else _monotone(step, numbers, a.high, b.high)
         step.partial = step.partial or op == _SQRT and a.low < 0
     if not at_a_point and op in (_POWER, _LOG, _EXP) and np.isfinite(high - low):
         return low - abs(low) * _LAST_DIGITS, high + abs(high) * _LAST_DIGITS

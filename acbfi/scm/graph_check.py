@@ -76,7 +76,7 @@ def _named(features: Features, places: list[int]) -> str:
 _LABELS, _CROSSED = 12, 6  # The most labels of a category to test, and parents to multiply together
 
 
-def _probes(feature: Feature, values: Floats) -> Floats:
+def _test_columns(feature: Feature, values: Floats) -> Floats:
     "Standardised columns that stand for one feature, with NaN in its gaps."
     if isinstance(feature.column, Numbers):
         block = np.column_stack([values, _rank(values) ** 2][: 1 if feature.kind == "binary" else 2])
@@ -100,13 +100,13 @@ _MOST_STEPS, _FEWEST_PER_SIDE = 16, 2
 _CHANCE = 3  # Noise alone lets the best of n cuts explain under this times log(n) rows' worth of variance
 
 
-def _curves(features: Features, X: Floats, parents: list[int]) -> Floats:
+def _smooth_basis(features: Features, X: Floats, parents: list[int]) -> Floats:
     "Orthonormal columns that span smooth functions of `parents`, as rich as the complete rows `X` allow."
     terms = [np.ones((len(X), 1)), *([design_of(features, parents, X)(X)] if parents else [])]
     numbers = [X[:, j] for j in parents if isinstance(features.each[j].column, Numbers)]
     curves = [np.vander(_rank(values), 4, increasing=True)[:, 1:] for values in numbers]
     curves += [(values[:, None] - values.mean()) ** 2 for values in numbers]
-    firsts = [_probes(features.each[j], X[:, j])[:, :1] for j in parents[:_CROSSED]]
+    firsts = [_test_columns(features.each[j], X[:, j])[:, :1] for j in parents[:_CROSSED]]
     curves += [a * b for a, b in combinations(firsts, 2)]
     count = min(_MOST_BENDS, len(X) // (_ROWS_PER_BEND * max(len(numbers), 1)))
     places = np.arange(1, count + 1) / (count + 1)
@@ -147,8 +147,8 @@ class _Cuts:
 
 # %% ../../nbs/internals/06_scm/07_graph_check.ipynb #0a4060fa
 def _basis(features: Features, X: Floats, parents: list[int], child: Floats) -> Floats:
-    "The curves of `parents`, and the steps that the columns `child` need."
-    U, new_regions, cuts = _curves(features, X, parents), [np.ones(len(X), bool)], list[_Cuts]()
+    "The smooth basis of `parents`, and the steps that the columns `child` need."
+    U, new_regions, cuts = _smooth_basis(features, X, parents), [np.ones(len(X), bool)], list[_Cuts]()
     for _ in range(min(_MOST_STEPS, len(X) // _ROWS_PER_TERM - U.shape[1]) if parents else 0):
         cuts += [_Cuts(U, X[:, j], region) for region in new_regions for j in parents]
         left = child - U @ (U.T @ child)
@@ -162,7 +162,7 @@ def _basis(features: Features, X: Floats, parents: list[int], child: Floats) -> 
     return U
 
 
-def _left_over(U: Floats, A: Floats) -> Floats:
+def _residuals(U: Floats, A: Floats) -> Floats:
     "What the basis `U` doesn't explain of each column of `A`, fitted on the rows that it has; 0 in its gaps."
     gaps = np.isnan(A)
     A = np.where(gaps, 0, A)
@@ -179,7 +179,7 @@ def _associations(U: Floats, A: Floats, B: Floats) -> tuple[Floats, Floats, Floa
     "For each column of `A`: its rows, and its largest partial correlation and least p-value with `B`."
     from scipy.special import ndtr
 
-    there, a, b = ~np.isnan(A), _left_over(U, A), _left_over(U, B)
+    there, a, b = ~np.isnan(A), _residuals(U, A), _residuals(U, B)
     rows = there.sum(axis=0)[:, None]
     squares = a**2
     a_size, b_size, n = squares.sum(axis=0)[:, None], there.T @ b**2, np.maximum(rows, 1)
@@ -192,7 +192,7 @@ def _associations(U: Floats, A: Floats, B: Floats) -> tuple[Floats, Floats, Floa
 def _tests(propagator: Propagator, X: Floats) -> Iterator[pd.DataFrame]:
     "For each feature, its tests against the earlier ones that aren't its parents."
     features, order = propagator.features, propagator.order.tolist()
-    probes = [np.asfortranarray(_probes(feature, X[:, j])) for j, feature in enumerate(features.each)]
+    probes = [np.asfortranarray(_test_columns(feature, X[:, j])) for j, feature in enumerate(features.each)]
     names = pd.Index(features.schema.names, dtype=object, tupleize_cols=False)
     for place, j in enumerate(order):
         parents = propagator.mechanisms[j].parents if j in propagator.mechanisms else []

@@ -209,7 +209,7 @@ class Numbers:
 MAX_CATEGORIES = 1000  # Of a lever, or of a feature in the graph
 
 
-def _warn_of_slips(name: Name, labels: Sequence[Any], new: Iterable[Any]) -> None:
+def _warn_of_typos(name: Name, labels: Sequence[Any], new: Iterable[Any]) -> None:
     spelt = {str(label).strip().casefold(): label for label in labels[:MAX_CATEGORIES]}
     if slips := [label for label in new if str(label).strip().casefold() in spelt]:
         known = spelt[str(slips[0]).strip().casefold()]
@@ -259,7 +259,7 @@ class Categories:
             mark(values, cells[self.name], _unusual(self.gaps))
         if not new:
             return values, self
-        _warn_of_slips(self.name, self.labels, new)
+        _warn_of_typos(self.name, self.labels, new)
         return values, replace(self, labels=(*self.labels, *new), seen=self.seen + (False,) * len(new))
 
     @cached_property

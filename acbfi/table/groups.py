@@ -90,7 +90,7 @@ def _by_prefix(singles: Sequence[_Candidate], rows: int, named: Collection[Name]
     return found + [single for single in singles if single.parts[0] not in taken]
 
 # %% ../../nbs/internals/04_table/04_groups.ipynb #dbbc9108
-def _gathered(candidates: Sequence[_Candidate]) -> list[_Candidate]:
+def _exclusive(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     "The first candidate, and each later one that meets none of those before it."
     members, ones = [], 0
     for candidate in candidates:
@@ -100,13 +100,13 @@ def _gathered(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     return members
 
 
-def _filling(members: list[_Candidate], rows: int, limit: float) -> list[_Candidate]:
+def _exhaustive(members: list[_Candidate], rows: int, limit: float) -> list[_Candidate]:
     "`members`, if they fill every row and chance can't explain that."
     counts = [member.ones.bit_count() for member in members]
     return members if sum(counts) == rows and _log_chance(counts, rows) < limit else []
 
 
-def _evident(members: list[_Candidate], rows: int, limit: float) -> list[_Candidate]:
+def _significant(members: list[_Candidate], rows: int, limit: float) -> list[_Candidate]:
     "Those of `members` that each miss the others too surely for chance."
     while True:
         counts = [member.ones.bit_count() for member in members]
@@ -119,11 +119,11 @@ def _evident(members: list[_Candidate], rows: int, limit: float) -> list[_Candid
 
 def _merged(candidates: list[_Candidate], rows: int, named: Collection[Name]) -> list[_Candidate]:
     limit = math.log(_CHANCE / max(1, math.comb(len(candidates), 2)))
-    for select in (_filling, _evident):
+    for select in (_exhaustive, _significant):
         # What the user says of a family by name mustn't spread to a column that merely avoids it.
-        waiting = [c for c in candidates if c.ones and (select is _filling or c.prefix not in named)]
+        waiting = [c for c in candidates if c.ones and (select is _exhaustive or c.prefix not in named)]
         while waiting:
-            members = select(_gathered(waiting), rows, limit)
+            members = select(_exclusive(waiting), rows, limit)
             prefixes = sorted((m.prefix for m in members if m.prefix), key=lambda prefix: prefix not in named)
             if len(members) < 2 or members[0] is not waiting[0] or set(prefixes[1:]) & set(named):
                 del waiting[0]

@@ -72,7 +72,7 @@ def _narrow_columns(
     return left
 
 
-def _brought(rows: Ints, other: _Labelled, limit: float) -> Flags | None:
+def _implied_labels(rows: Ints, other: _Labelled, limit: float) -> Flags | None:
     "The labels of `other` that `rows` have, if that is a tie: the logarithm of its chance is below `limit`."
     size = len(other.values)
     own, everyone = np.bincount(other.ranks[rows] + 1, minlength=size + 1)[1:], other.counts
@@ -101,7 +101,7 @@ def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict
             if len(rows) < _ROWS_PER_LABEL:
                 continue
             for k in _narrow_columns(ranks, rows, others, most, log_shares, limit).tolist():
-                if (brought := _brought(rows, columns[k], limit)) is not None:
+                if (brought := _implied_labels(rows, columns[k], limit)) is not None:
                     a, b = sorted((i, k))
                     pairs = barred.setdefault((a, b), np.zeros((sizes[a], sizes[b]), dtype=bool))
                     (pairs if i == a else pairs.T)[label] |= ~brought
