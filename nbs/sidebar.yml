@@ -62,3 +62,5 @@ website:
             contents: internals/15_evaluation/*.ipynb
           - section: Plots
             contents: internals/16_plots/*.ipynb
+          - section: This site
+            contents: internals/17_website/*.ipynb

@@ -96,11 +96,17 @@ def evaluate(
     Returns
     -------
     DataFrame
-        A row per person and method, indexed by `position` and `method`. It has the person's `label`; the
-        plan's `status`, `success` and `actions`; `reference`, the status that `"auto"` gives; the metrics
-        `cost`, `l_active`, `l0`, `rcr`, `r_scm`, `d_m`, `delta_p` and `delta_p_per_l0`, which are NaN where
-        there is no plan; the `gap` to the proved optimum; and the evaluations and seconds of the diagnosis
-        and of the search.
+        A row per person and method, indexed by `position` and `method`, with these columns:
+
+        - `label`: the person's own index label.
+        - `status`, `success`, `actions`: as in `Plan`.
+        - `reference`: the status that `"auto"` gives this person, which says whether any plan exists.
+        - `cost`, `l_active`, `l0`, `rcr`, `r_scm`, `d_m`, `delta_p`, `delta_p_per_l0`: the plan's metrics.
+          NaN where there is no plan.
+        - `gap`: cost plus lever penalty, less that of the proved optimum. NaN where none was proved.
+        - `diagnosis_evaluations`, `search_evaluations`: rows scored. For the exact search, points tried on
+          its fast copy too.
+        - `diagnosis_seconds`, `search_seconds`: the batch's time, shared equally among its rows.
 
     Raises
     ------
