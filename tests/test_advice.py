@@ -134,8 +134,7 @@ def test_ranges_hold_together(case):
             assert all(low <= plan.actions[name] <= high for name, (low, high) in plan.ranges.items())
             box = itertools.product(*(range(low, high + 1) for low, high in plan.ranges.values()))
             holds = case.holds(row, [dict(zip(plan.ranges, values, strict=True)) for values in box])
-            assert holds.any() == plan.success
-            assert holds.all() == plan.success or "not in between" in plan.slack
+            assert (holds == plan.success).all()
             alone = case.models[0].predict_proba(row.assign(**plan.actions))[0, 1]
             assert plan.score_without_downstream == pytest.approx(alone)
             checked += len(plan.ranges)
@@ -173,7 +172,7 @@ def test_alternatives_are_the_cheapest_sets_that_dont_nest(case, monkeypatch):
             left = {
                 levers: cost for levers, cost in left.items() if not nested(levers, frozenset(plan.actions))
             }
-        assert len(choices) == 4 or not left or case.general
+        assert len(choices) == 4 or not left
         assert "optimal" not in [plan.status for plan in choices[1:]]
     assert several
 

@@ -252,7 +252,8 @@ def test_listed_actions_go_through_mechanisms_codes_and_rules_as_worked_out_by_h
         levers={"c": Lever(codes=[30]), "d": Lever(codes=[-9])},
         rules=["a <= 20"],
     )
-    problem = Explainer(lambda rows: rows.a, SQUARE, domain, desired=(50, None))._problem
+    explainer = Explainer(lambda rows: rows.a, SQUARE, domain, desired=(50, None))
+    problem, unit_costs = explainer._problem, 1 / explainer.features.scale.to_numpy(float)
     X, nan = np.array([[10.0, 10, 10, -9], [1, 2, 3, 4]]), np.nan
     plans = [(0, [0, 0], [12, nan]), (0, [1, 0], [11, 12]), (1, [0, 3], [nan, 7]), (1, [0, 0], [21, nan])]
     actions = Actions(
@@ -261,6 +262,6 @@ def test_listed_actions_go_through_mechanisms_codes_and_rules_as_worked_out_by_h
     Y, cost = problem.apply(X, actions)
     assert Y[:3].tolist() == [[12, 12, 14, -9], [12, 11, 12, -9], [1, 2, 3, 7]]
     moved = np.array([[2, 2, 4, 0], [2, 3, 2, 0], [0, 0, 0, 3]])
-    assert np.allclose(cost[:3], moved @ problem.features.limits["unit"]) and np.isinf(cost[3:]).all()
+    assert np.allclose(cost[:3], moved @ unit_costs) and np.isinf(cost[3:]).all()
     as_matrix = problem.apply(X[actions.who], actions.matrix(4))
     assert np.array_equal(as_matrix[0], Y) and np.allclose(as_matrix[1], cost)

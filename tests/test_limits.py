@@ -35,7 +35,7 @@ def case(request):
 def unproved(case, monkeypatch):
     """The plans that have no proof under the present limits, having checked every claim."""
     explainer, rows, optimum = case
-    monkeypatch.setattr(solving, "_enumerate", lambda *_: None)
+    monkeypatch.setattr(solving, "_enumerate", lambda *_, most: None)
     plans = explainer.prescribe_many(rows)
     table = plans.to_frame()
     objective = table.cost + 0.1 * table.n_actions
@@ -55,7 +55,7 @@ def test_the_work_limit(case, work, monkeypatch):
 def test_no_room_for_leaves(case, monkeypatch):
     monkeypatch.setattr(proof, "LEAVES", 4)
     retried = unproved(case, monkeypatch)
-    monkeypatch.setattr(solving._prove, "__defaults__", ((1,),))
+    monkeypatch.setattr(solving, "_ROOMS", (1,))
     assert len(retried) < len(unproved(case, monkeypatch))
 
 
@@ -77,10 +77,10 @@ def test_no_room_for_near_ties(monkeypatch):
         tied = np.flatnonzero((tree.tree_.children_left < 0) & (tree.tree_.value[:, 0, 1] == 0.5))
         tree.tree_.value[tied, 0] += sign * np.outer(np.arange(len(tied)) / 64, [1, -1])
     explainer = Explainer(model, grid, Domain(immutable=[]), desired=1)
-    monkeypatch.setattr(solving, "_enumerate", lambda *_: None)
+    monkeypatch.setattr(solving, "_enumerate", lambda *_, most: None)
     plan = explainer.prescribe({"x": 0})
     assert (plan.status, plan.actions) == ("optimal", {"x": 35})
-    monkeypatch.setattr(solving._prove, "__defaults__", ((1,),))
+    monkeypatch.setattr(solving, "_ROOMS", (1,))
     plan = explainer.prescribe({"x": 0})
     assert (plan.status, plan.actions) == ("found", {"x": 35}) and 0 < plan.bound < plan.cost
 

@@ -230,7 +230,7 @@ def test_plans_are_the_cheapest_for_the_users_own_rows(case, people):
     for plan, now, own in zip(plans, pay, group, strict=False):
         least = next((value for value in range(now, 60) if met[value - 10, own]), None)
         assert (plan.actions.get("pay", now) if plan.success else None) == least
-    assert {plan.status for plan in plans} <= {"already_met", "optimal", "infeasible"} or case == "float16"
+    assert {plan.status for plan in plans} <= {"already_met", "optimal", "infeasible"}
 
 
 def test_a_booster_that_was_trained_on_pandas_categories_takes_a_polars_background(people, capfd):
