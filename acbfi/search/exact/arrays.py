@@ -30,7 +30,7 @@ _CONDITION = np.dtype(
     [(name, "i8") for name in ("first_sum", "last_sum", "program", "reads_features", "can_wait")]
 )
 
-_PUSH = np.dtype([("parent", "i8"), ("slope", "f8")])
+_EDGE = np.dtype([("parent", "i8"), ("slope", "f8")])
 
 
 class SearchArrays(NamedTuple):
@@ -46,19 +46,18 @@ class SearchArrays(NamedTuple):
     smooth: SmoothArrays
     conditions: Any  # One per requirement. `program` is -1 if it is just its one sum
     programs: Programs
-    has_lines: (
-        bool | None
-    )  # Slopes or a graph. These three are switches, so that a plain problem compiles less
+    # These three are switches, so that a plain problem compiles less.
+    has_lines: bool | None  # Slopes or a graph
     has_programs: bool | None
     has_smooth: bool | None
     graph: GraphArrays
     grid: Floats  # Every lever's allowed values, end to end
     movers: Ints  # The features that can change, parents first. The kernels number them by place in here
     places: Ints  # Each feature's place in `movers`, or -1
-    follows: Flags  # By mover: the graph can move it
+    is_descendant: Flags  # By mover: the graph can move it
     descendants: Ints  # Those movers
     keepable: Flags  # By mover: it is a lever too, so a plan may keep it where it is
-    pushes: Any  # By mover, padded: its parents that can move, each with its slope, or 0 if that is no line
+    in_edges: Any  # By mover, padded: its parents that can move, each with its slope, or 0 if that is no line
     parents: Ints  # By mover: how many
     linear: Flags  # By mover: the graph moves it by a slope on each parent that can move
     has_flows: bool  # Some mover is linear
@@ -127,38 +126,26 @@ def _conditions(problem: Problem) -> tuple[Any, list[tuple[Margin, int]], Progra
 def _sum_records(sums: list[tuple[Margin, int]], conditions: Any) -> Any:
     records, trees, smooth = [], 0, 0
     for g, (margin, sign) in enumerate(sums):
-        span, owner = (
-            (trees, trees + len(margin.roots)),
-            np.searchsorted(conditions["last_sum"], g, side="right"),
-        )
+        last_tree = trees + len(margin.roots)
+        condition = np.searchsorted(conditions["last_sum"], g, side="right")
         part = -1 if margin.smooth is None else smooth
-        records.append(
-            (
-                sign,
-                sign * margin.base,
-                margin.tolerance,
-                *span,
-                margin.votes,
-                margin.slopes.any(),
-                part,
-                owner,
-            )
-        )
-        trees, smooth = span[1], smooth + (part >= 0)
+        numbers = sign, sign * margin.base, margin.tolerance
+        records.append((*numbers, trees, last_tree, margin.votes, margin.slopes.any(), part, condition))
+        trees, smooth = last_tree, smooth + (part >= 0)
     return np.array(records, _SUM)
 
 # %% ../../../nbs/internals/09_search/11_exact/02_arrays.ipynb #9c349e63
 _FEW_SETS = 100
 
 
-def _pushes(graph: GraphArrays, movers: Ints, places: Ints, linear: Flags) -> Any:
+def _in_edges(graph: GraphArrays, movers: Ints, places: Ints, linear: Flags) -> Any:
     lists = []
     for child, is_line in zip(graph.children[movers], linear, strict=True):
         edges = graph.edges[child["first_edge"] : child["last_edge"]]
         slopes = dict(zip(places[edges["parent"]], edges["slope"] * is_line, strict=True))
-        lists.append([push for push in slopes.items() if push[0] >= 0])
+        lists.append([(parent, slope) for parent, slope in slopes.items() if parent >= 0])
     most = max(map(len, lists), default=0)
-    return np.array([own + [(-1, 0)] * (most - len(own)) for own in lists], _PUSH).reshape(len(lists), most)
+    return np.array([own + [(-1, 0)] * (most - len(own)) for own in lists], _EDGE).reshape(len(lists), most)
 
 
 def _laid_out(problem: Problem) -> SearchArrays:
@@ -173,7 +160,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
     linear = np.array(
         [propagator.descendants[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
     )
-    pushes = _pushes(propagator.arrays, movers, places, linear)
+    in_edges = _in_edges(propagator.arrays, movers, places, linear)
     smooth = [margin.smooth for margin, _ in sums if margin.smooth is not None]
     # Each mix of switches is compiled apart, so each switch turns on those before it.
     rich = compiled_if(smooth or (conditions["program"] >= 0).any() or propagator.arrays.has_curves)
@@ -196,10 +183,10 @@ def _laid_out(problem: Problem) -> SearchArrays:
         grid=problem.features.grid,
         movers=movers,
         places=places,
-        follows=propagator.descendants[movers],
+        is_descendant=propagator.descendants[movers],
         keepable=propagator.keepable[movers],
-        pushes=pushes,
-        parents=(pushes["parent"] >= 0).sum(axis=1),
+        in_edges=in_edges,
+        parents=(in_edges["parent"] >= 0).sum(axis=1),
         linear=linear,
         descendants=np.flatnonzero(propagator.descendants[movers]),
         has_flows=bool(linear.any()),

@@ -13,20 +13,16 @@ import numpy as np
 from ..._util.arrays import Ints
 from ..._util.kernels import inner_kernel
 from .arrays import SearchArrays
-from acbfi.search.exact.moves import (
-    mover_of,
-    opposite,
-    trace_flows,
-)
+from .moves import mover_of, opposite, trace_flows
 from .points import PersonArrays
 from .tree_bounds import SetStack, sort_options
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #2d46bb67
-_PRICINGS = 8
+_MOST_MULTIPLIERS = 8
 
 
 @inner_kernel
-def _priced(
+def _relaxation(
     arrays: SearchArrays,
     person: PersonArrays,
     moves: Any,
@@ -34,32 +30,29 @@ def _priced(
     chosen: Ints,
     left: int,
     g: int,
-    price: float,
+    multiplier: float,
 ) -> tuple[float, float]:
-    "Fill in sum `g`'s gains at `price`. What the best set adds to the sum, and what it spends."
+    "Fill in sum `g`'s gains at `multiplier`. What the best set adds to the sum, and what it spends."
     depth, spends, spent = len(chosen), stack.spends, 0.0
-    gains, options = stack.gains[depth, g], stack.options[depth, : stack.frames[depth].options]
-    reached = trace_flows(arrays, person, moves, arrays.slopes[g], price)
+    gains, options = stack.gains[depth, g], stack.options[depth, : stack.nodes[depth].options]
+    reached = trace_flows(arrays, person, moves, arrays.slopes[g], multiplier)
     for number, move in enumerate(moves):
-        m, worth = mover_of(number), move.gain - price * move.cost
+        m, worth = mover_of(number), move.gain - multiplier * move.cost
         distance = move.far if worth > 0 else move.near
         fee = move.fee if move.near > 0 and move.unit == 0 else 0.0
         spends[number] = move.cost * distance + fee
-        gains[number] = worth * distance - price * fee  # in this form, a huge distance can't turn its sign
-        if arrays.follows[m] and not arrays.linear[m]:  # it needs no move
-            reached, spent, gains[number], spends[number] = (
-                reached + gains[number],
-                spent + spends[number],
-                0.0,
-                0.0,
-            )
+        # In this form, a huge distance can't turn its sign.
+        gains[number] = worth * distance - multiplier * fee
+        if arrays.is_descendant[m] and not arrays.linear[m]:  # it needs no move
+            reached, spent = reached + gains[number], spent + spends[number]
+            gains[number] = spends[number] = 0.0
     for move in chosen:
         reached, spent = reached + gains[move], spent + spends[move]
     stack.reached[depth, g] = reached
     sort_options(options, gains)
     for move in options[:left]:
         reached, spent = reached + gains[move], spent + spends[move]
-    return reached + price * spent, spent
+    return reached + multiplier * spent, spent
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #f2221434
 @inner_kernel
@@ -73,35 +66,35 @@ def slope_gains(
     left: int,
     budget: float,
 ) -> None:
-    "Fill in the frame's gains on slopes, for sets of the `chosen` moves and `left` of its options."
+    "Fill in the node's gains on slopes, for sets of the `chosen` moves and `left` of its options."
     if switch is None:
         return
     depth = len(chosen)
     if arrays.has_flows:
         for move in moves:
             move.may_act = False
-        for some in (chosen, stack.options[depth, : stack.frames[depth].options]):
+        for some in (chosen, stack.options[depth, : stack.nodes[depth].options]):
             for number in some:
                 moves[number].may_act = moves[opposite(number)].may_act = True
     for g, own in enumerate(arrays.sums):
         stack.reached[depth, g] = np.inf if own.smooth >= 0 else 0.0
         if not own.sloped or own.smooth >= 0 or not person.active[own.condition]:
             continue
-        price, over_gain, over_cost, under_gain, under_cost = 0.0, 0.0, 0.0, 0.0, 0.0
-        for tries_left in range(_PRICINGS - 1, -1, -1):
-            gain, cost = _priced(arrays, person, moves, stack, chosen, left, g, price)
+        multiplier, over_gain, over_cost, under_gain, under_cost = 0.0, 0.0, 0.0, 0.0, 0.0
+        for tries_left in range(_MOST_MULTIPLIERS - 1, -1, -1):
+            gain, cost = _relaxation(arrays, person, moves, stack, chosen, left, g, multiplier)
             person.state[0].work += 2 * len(moves)
             if cost > budget:
                 over_gain, over_cost = gain, cost
             else:
                 under_gain, under_cost = gain, cost
-            next_price = (over_gain - under_gain) / (over_cost - under_cost)
+            next_multiplier = (over_gain - under_gain) / (over_cost - under_cost)
             if (
                 not tries_left
                 or over_cost <= budget
-                or not 0 < next_price < np.inf
-                or abs(next_price - price) < 1e-9 * price
+                or not 0 < next_multiplier < np.inf
+                or abs(next_multiplier - multiplier) < 1e-9 * multiplier
             ):
                 break
-            price = next_price
-        stack.reached[depth, g] += price * budget if price else 0.0
+            multiplier = next_multiplier
+        stack.reached[depth, g] += multiplier * budget if multiplier else 0.0

@@ -28,7 +28,7 @@ _SUM_BOUND = np.dtype([("near", "f8"), ("most", "f8")])
 
 
 class LeafLists(NamedTuple):
-    "Room for lists of leaves, and for what the latest one comes to."
+    "Workspace for lists of leaves, and for what the latest one comes to."
 
     entries: Any  # The lists, end to end
     picked: Ints  # Some of a list
@@ -41,7 +41,7 @@ class LeafLists(NamedTuple):
 
 
 def leaf_lists(arrays: SearchArrays, size: int, longest: int) -> LeafLists:
-    "Room for up to `size` moves, if no list is over `longest`."
+    "Workspace for up to `size` moves, if no list is over `longest`."
     trees = len(arrays.roots)
     return LeafLists(
         entries=np.empty(longest * (size + 8), ENTRY),  # a list for each move, and the boxes' shorter ones

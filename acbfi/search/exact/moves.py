@@ -28,9 +28,8 @@ MOVE = np.dtype(
         ("may_act", "i8"),  # The plans in question may set this mover
         ("least_cost", "f8"),
         ("surcharge", "f8"),  # What any action on this side is charged for going against the trend
-        *[
-            (name, "f8") for name in ("unit", "fee")
-        ],  # The mover costs `unit` for a unit of distance, and at least `fee`
+        ("unit", "f8"),  # What the mover costs for a unit of distance
+        ("fee", "f8"),  # And at least, however short the distance
         *[(name, "f8") for name in ("near", "far")],  # The least and the most distance that it adds
         ("passes", "f8"),  # The least share of its parent's push that the mover follows
         *[(name, "f8") for name in ("gain", "cost")],  # For a unit of distance, with all that follows
@@ -72,7 +71,9 @@ def rounding_error(limit: Any, reach: float) -> float:
 
 
 @inner_kernel
-def _add_flows(switch: Any, arrays: SearchArrays, person: PersonArrays, moves: Any, price: float) -> float:
+def _add_flows(
+    switch: Any, arrays: SearchArrays, person: PersonArrays, moves: Any, multiplier: float
+) -> float:
     if switch is None:
         return 0.0
     graph, allowance = arrays.graph, 0.0
@@ -82,39 +83,39 @@ def _add_flows(switch: Any, arrays: SearchArrays, person: PersonArrays, moves: A
             continue
         limit, gain, cost = graph.limits[j], own.gain, own.cost
         undoing = 2 * limit.rate
-        if own.may_act and -price * undoing > gain - price * cost:
+        if own.may_act and -multiplier * undoing > gain - multiplier * cost:
             gain, cost = 0.0, undoing
-        allowance += abs(gain - price * cost) * rounding_error(limit, abs(person.known[j]) + own.far)
-        if gain < price * cost:
+        allowance += abs(gain - multiplier * cost) * rounding_error(limit, abs(person.known[j]) + own.far)
+        if gain < multiplier * cost:
             gain, cost = gain * own.passes, cost * own.passes
-        for push in arrays.pushes[mover_of(number), : arrays.parents[mover_of(number)]]:
-            parent = moves[move_of(push.parent, goes_up(number) == (push.slope > 0))]
-            parent.gain += abs(push.slope) * gain
-            parent.cost += abs(push.slope) * cost
+        for edge in arrays.in_edges[mover_of(number), : arrays.parents[mover_of(number)]]:
+            parent = moves[move_of(edge.parent, goes_up(number) == (edge.slope > 0))]
+            parent.gain += abs(edge.slope) * gain
+            parent.cost += abs(edge.slope) * cost
     return allowance
 
 
 @inner_kernel
 def trace_flows(
-    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, price: float
+    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, multiplier: float
 ) -> float:
-    "Fill in each move's `gain` and `cost`. The most that children's rounding can add to the gain less the priced cost."
+    "Fill in each move's `gain` and `cost`. The most that rounding can add to `gain - multiplier * cost`."
     for number, move in enumerate(moves):
         j = arrays.movers[mover_of(number)]
         move.gain, move.cost = slopes[j] if goes_up(number) else -slopes[j], move.unit
-    return _add_flows(arrays.has_lines, arrays, person, moves, price)
+    return _add_flows(arrays.has_lines, arrays, person, moves, multiplier)
 
 
 @inner_kernel
 def _share_that_passes(switch: Any, arrays: SearchArrays, moves: Any, m: int, now: float, up: bool) -> float:
     if switch is None:
         return 0.0
-    child, pushes = arrays.graph.children[arrays.movers[m]], arrays.pushes[m, : arrays.parents[m]]
-    if len(pushes) != 1:
+    child, in_edges = arrays.graph.children[arrays.movers[m]], arrays.in_edges[m, : arrays.parents[m]]
+    if len(in_edges) != 1:
         return 0.0
-    push = abs(pushes[0].slope) * moves[move_of(pushes[0].parent, up == (pushes[0].slope > 0))].far
-    room = max(child.high - now if up else now - child.low, 0.0)
-    return room / push if push > room else 1.0
+    push = abs(in_edges[0].slope) * moves[move_of(in_edges[0].parent, up == (in_edges[0].slope > 0))].far
+    headroom = max(child.high - now if up else now - child.low, 0.0)
+    return headroom / push if push > headroom else 1.0
 
 # %% ../../../nbs/internals/09_search/11_exact/04_moves.ipynb #9570c867
 _TIGHTENINGS = 3
@@ -169,11 +170,9 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
         )
         down.may_act = up.may_act = down.first < below or up.first < above or up.may_keep != 0
         # Which way an action on a descendant goes depends on the other actions, so only a box can charge it.
-        trend = 0.0 if arrays.follows[m] else person.trends[j]
-        down.surcharge, up.surcharge = (
-            trend_charge(arrays.penalty, trend, -1.0),
-            trend_charge(arrays.penalty, trend, 1.0),
-        )
+        trend = 0.0 if arrays.is_descendant[m] else person.trends[j]
+        down.surcharge = trend_charge(arrays.penalty, trend, -1.0)
+        up.surcharge = trend_charge(arrays.penalty, trend, 1.0)
         down.passes = up.passes = down.far = up.far = 0.0
         down.unit = up.unit = limits[j].rate
         hull[move_of(m, False)], hull[move_of(m, True)] = -np.inf, np.inf
@@ -190,7 +189,6 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
         if move.first <= move.last:
             nearest = abs(grid[move.first if up else move.last] - person.known[arrays.movers[m]])
             move.least_cost = change_cost(limit, nearest)
-            move.near = (
-                0.0 if arrays.follows[m] else nearest
-            )  # the graph may take a descendant most of the way
-        move.fee = limit.fixed if arrays.follows[m] else min(move.least_cost, _FURTHEST)
+            # The graph may take a descendant most of the way.
+            move.near = 0.0 if arrays.is_descendant[m] else nearest
+        move.fee = limit.fixed if arrays.is_descendant[m] else min(move.least_cost, _FURTHEST)

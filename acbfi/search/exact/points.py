@@ -21,12 +21,9 @@ from .smooth_bounds import bound_smooth, start_smooth
 # %% ../../../nbs/internals/09_search/11_exact/03_points.ipynb #0b9ed3ce
 STATE = np.dtype(
     [
-        ("budget", "f8"),  # The objective to beat
+        ("budget", "f8"),  # The objective to beat: the incumbent's, or the pass's ceiling
         ("proved", "f8"),  # Every plan under this objective has been considered
-        (
-            "dropped_tie_cost",
-            "f8",
-        ),  # The cheapest near tie that there was no room for, or undecided overshoot
+        ("dropped_tie_cost", "f8"),  # The cheapest near tie that didn't fit, or undecided overshoot
         ("trusts_ties", "i8"),  # A near tie is taken to hold
         ("pause_at", "i8"),  # The work at which this pass gives up
         *[(name, "i8") for name in ("work", "work_limit", "points", "needs_more_memory", "must_restart")],
@@ -45,7 +42,7 @@ class PersonArrays(NamedTuple):
     active: Flags  # By condition: it applies, and isn't waiting
     lows: Floats
     highs: Floats
-    walking: Ints  # Room for `leaf_values`
+    walking: Ints  # Workspace for `leaf_values`
     leaves: Floats
 
 
@@ -161,7 +158,7 @@ def rate_point(arrays: SearchArrays, person: PersonArrays) -> tuple[int, float]:
 
 # %% ../../../nbs/internals/09_search/11_exact/03_points.ipynb #45379e35
 class Candidates(NamedTuple):
-    "One person's candidates. The first is sure to hold; the others are near ties."
+    "One person's candidates. The first is the incumbent; the others are near ties."
 
     objective: Floats  # Infinite for an empty place
     signature: Floats

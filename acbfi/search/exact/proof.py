@@ -43,7 +43,7 @@ _HIGHEST_CEILING = 64  # Times the first; then it is lifted
 
 
 @inner_kernel
-def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float) -> bool:
+def _search_under(search: BoxSearch, stack: SetStack, robustness: Any, ceiling: float) -> bool:
     "Consider every plan under `ceiling` that might be the best. Whether that was finished."
     person, cleared, slack = search.person, stack.cleared, search.arrays.slack
     state = person.state[0]
@@ -53,7 +53,7 @@ def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float
     while size <= len(cleared):
         state.must_restart = False
         if cleared[size - 1] < state.budget - slack:
-            search_sets(search, stack, space, size)
+            search_sets(search, stack, robustness, size)
         if may_go_on(person):
             cleared[size - 1], size = max(cleared[size - 1], state.budget), size + 1
         elif not state.must_restart:  # which is for a challenger that has just joined in
@@ -65,7 +65,7 @@ def _search_under(search: BoxSearch, stack: SetStack, space: Any, ceiling: float
 
 
 @inner_kernel
-def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
+def _search_person(search: BoxSearch, stack: SetStack, robustness: Any) -> None:
     arrays, person, boxes, candidates = search.arrays, search.person, search.boxes, search.candidates
     state = person.state[0]
     state.budget, state.proved, state.dropped_tie_cost = np.inf, 0.0, np.inf
@@ -79,7 +79,7 @@ def _search_person(search: BoxSearch, stack: SetStack, space: Any) -> None:
     first, state.pause_at = arrays.penalty + _FIRST_CEILING, _SHARE_FOR_PROOF * state.work_limit
     ceiling, growth = first, np.inf
     while state.proved < min(candidates.objective[0], state.dropped_tie_cost):
-        if not _search_under(search, stack, space, ceiling):
+        if not _search_under(search, stack, robustness, ceiling):
             if growth == _GROWTH:
                 break
             growth, state.pause_at = _GROWTH, state.work_limit
@@ -106,7 +106,7 @@ class _People(NamedTuple):
 @kernel
 def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people: _People) -> None:
     "Search for one person after another until one limit of work is done, so that an interrupt gets through."
-    search, stack, space = by_reference(workspace), by_reference(sets), by_reference(overshoots)
+    search, stack, robustness = by_reference(workspace), by_reference(sets), by_reference(overshoots)
     state, own, found, work = workspace.person.state[0], workspace.candidates, people.found, 0
     state.trusts_ties = people.trusts_ties
     while work < state.work_limit:
@@ -123,7 +123,7 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
             workspace.arrays.graph.limits[j].max_push = max_push
         for j, trend in enumerate(people.trends[i]):
             workspace.person.trends[j] = trend
-        _search_person(search, stack, space)
+        _search_person(search, stack, robustness)
         for place, objective in enumerate(own.objective):
             found.objective[i, place] = objective
             for m in range(own.actions.shape[1] if objective < np.inf else 0):
@@ -133,8 +133,8 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
             people.next[0] = len(people.rows)
 
 # %% ../../../nbs/07_exact_search.ipynb #94f3b393
-NEAR_TIES, LEAVES = 8, 100_000  # Room for each, at first
-_COPIES = 8  # Room for a leaf to be listed once for each cause
+NEAR_TIES, LEAVES = 8, 100_000  # How many of each the workspace holds, at first
+_COPIES = 8  # A leaf may be listed once for each cause
 _SPARE_LEAVES = 1024  # Nodes can share children, so paths can outnumber them
 
 
@@ -144,7 +144,7 @@ class Proof(NamedTuple):
     cheapest: Flags  # The first candidate that the real model accepts is optimal
     complete: Flags  # If it accepts none, there is no plan
     bound: Floats  # No plan but the candidates has a lower objective
-    needs_more_memory: Flags  # More room might prove more
+    needs_more_memory: Flags  # A larger workspace might prove more
 
 
 def _candidates(shape: tuple[int, ...], movers: int) -> Candidates:
@@ -160,19 +160,19 @@ def _work_limit(arrays: SearchArrays, size: int) -> int:
     return WORK_LIMIT // _HOPELESS_SHARE if least > WORK_LIMIT else WORK_LIMIT
 
 
-def _workspace(problem: Problem, room: int) -> BoxSearch:
+def _workspace(problem: Problem, memory: int) -> BoxSearch:
     arrays, size = search_arrays(problem).copy(), max(1, problem.most_actions)
     most = 4 * rows_in_budget(len(arrays.movers) + size)  # only what is touched takes memory
     copies = _COPIES if len(arrays.descendants) else 1
-    leaves = min(room * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
-    person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * room,), len(arrays.movers))
+    leaves = min(memory * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
+    person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * memory,), len(arrays.movers))
     person.state["work_limit"] = _work_limit(arrays, size)
     reach, boxes = reachable_leaves(arrays, size, leaves), box_workspace(arrays, size, leaves)
     return BoxSearch(arrays, person, reach, boxes, candidates)
 
 
-def _take_turns(problem: Problem, room: int, people: _People) -> None:
-    search = _workspace(problem, room)
+def _run_worker(problem: Problem, memory: int, people: _People) -> None:
+    search = _workspace(problem, memory)
     stack = set_stack(search.arrays, search.boxes)
     overshoots = robustness_workspace(search.arrays, problem) if problem.tolerance else None
     try:
@@ -185,13 +185,13 @@ def _take_turns(problem: Problem, room: int, people: _People) -> None:
 _PEOPLE_PER_THREAD = 8  # Fewer take less time than starting it
 
 
-def _search_everyone(problem: Problem, room: int, people: _People) -> None:
-    helpers = 0 if people.until_first else min(problem.threads, len(people.rows) // _PEOPLE_PER_THREAD) - 1
-    if helpers < 1:
-        return _take_turns(problem, room, people)
-    with ThreadPoolExecutor(helpers) as pool:
-        others = [pool.submit(_take_turns, problem, room, people) for _ in range(helpers)]
-        _take_turns(problem, room, people)
+def _search_everyone(problem: Problem, memory: int, people: _People) -> None:
+    threads = 1 if people.until_first else min(problem.threads, len(people.rows) // _PEOPLE_PER_THREAD)
+    if threads < 2:
+        return _run_worker(problem, memory, people)
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(_run_worker, problem, memory, people) for _ in range(threads - 1)]
+        _run_worker(problem, memory, people)
         for other in others:
             other.result()
 
@@ -199,7 +199,7 @@ def _search_everyone(problem: Problem, room: int, people: _People) -> None:
 def exact_search(
     problem: Problem,
     X: Floats,  # Rows that the fast copies know
-    room: int = 1,  # Multiplies the space for leaves and near ties
+    memory: int = 1,  # Multiplies the workspace for leaves and near ties
     refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
     max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
     max_pushes: Floats | None = None,  # By person and feature, in place of the problem's
@@ -208,33 +208,18 @@ def exact_search(
 ) -> tuple[Proposal, Proof]:
     "Each person's cheapest sure plan, after any cheaper near ties."
     movers = search_arrays(problem).movers
-    found = _candidates((len(X), 1 + NEAR_TIES * room), len(movers))
+    found = _candidates((len(X), 1 + NEAR_TIES * memory), len(movers))
     if max_pushes is None and problem.max_pushes is not None:
         max_pushes = np.tile(problem.max_pushes, (len(X), 1))
-    optional = [
-        X[:, :0] if each is None else each
-        for each in (refused, max_changes, max_pushes, problem.trends_at(X))
-    ]
-    inputs = X, problem.features.without_codes(X), levels_for(problem, X), *optional
+    optional = refused, max_changes, max_pushes, problem.trends_at(X)
+    inputs = [X, problem.features.without_codes(X), levels_for(problem, X)]
+    inputs += [X[:, :0] if each is None else each for each in optional]
     rows, known, levels, refused, max_changes, max_pushes, trends = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
     states["dropped_tie_cost"] = np.inf
-    first = np.zeros(1, np.int64)
-    people = _People(
-        rows,
-        known,
-        levels,
-        refused,
-        max_changes,
-        max_pushes,
-        trends,
-        until_first,
-        trusts_ties,
-        found,
-        states,
-        first,
-    )
-    _search_everyone(problem, room, people)
+    by_person = rows, known, levels, refused, max_changes, max_pushes, trends
+    people = _People(*by_person, until_first, trusts_ties, found, states, next=np.zeros(1, np.int64))
+    _search_everyone(problem, memory, people)
 
     sure, dropped = found.objective[:, 0], states["dropped_tie_cost"]
     who, place = np.nonzero(
@@ -244,8 +229,8 @@ def exact_search(
     actions = np.full((len(who), X.shape[1]), np.nan)
     actions[:, movers] = found.actions[who[order], place[order]]
     finished = states["proved"] >= np.minimum(sure, dropped)
-    short_of_room = (dropped < sure) | (states["needs_more_memory"] > 0)
-    proof = Proof(finished, np.isinf(states["proved"]), states["proved"], short_of_room)
+    short_of_memory = (dropped < sure) | (states["needs_more_memory"] > 0)
+    proof = Proof(finished, np.isinf(states["proved"]), states["proved"], short_of_memory)
     return Proposal(
         who, actions, states["points"], np.zeros(len(X), np.int64), np.full(len(X), np.nan)
     ), proof

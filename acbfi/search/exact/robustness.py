@@ -30,7 +30,7 @@ _FINEST_HALVING = 1 / 16  # Of the whole box
 
 
 class RobustnessWorkspace(NamedTuple):
-    "Room for checking one box."
+    "Workspace for checking one box."
 
     box: Floats  # By mover: the low and high of its action, or NaN
     listed: Flags  # By mover: it only takes the values in the grid
@@ -65,9 +65,9 @@ def _either_side(limit: Any, grid: Floats, listed: bool, cut: float) -> tuple[fl
     "The last value up to `cut` that a lever can be set to, and the first above it."
     if listed:
         above = count_upto(grid, limit.start, limit.stop, cut)
-        return grid[above - 1] if above > limit.start else -np.inf, grid[
-            above
-        ] if above < limit.stop else np.inf
+        last = grid[above - 1] if above > limit.start else -np.inf
+        first = grid[above] if above < limit.stop else np.inf
+        return last, first
     if limit.rounding == WHOLE:
         return np.floor(cut), np.floor(cut) + 1
     if limit.rounding == SINGLE:
@@ -93,7 +93,7 @@ def overshot(limit: Any, grid: Floats, listed: bool, value: float, distance: flo
 # %% ../../../nbs/internals/09_search/11_exact/07_robustness.ipynb #19a36842
 @inner_kernel
 def _propagate_cell(
-    arrays: SearchArrays, person: PersonArrays, space: RobustnessWorkspace, cell: Floats
+    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, cell: Floats
 ) -> tuple[bool, bool]:
     "Push `cell` through the graph. Whether it has any point, and whether some may not be allowed."
     # A doubtful cell is split only on its actions, so narrowing a descendant never hides a forbidden point.
@@ -105,7 +105,7 @@ def _propagate_cell(
             arrays.graph, j, person.known, person.lows, person.highs, person.known[j]
         )
         doubtful |= partial
-        if not np.isnan(space.box[m, 0]):
+        if not np.isnan(workspace.box[m, 0]):
             direction = arrays.graph.limits[j].direction
             doubtful |= direction > 0 and cell[m, 0] < high or direction < 0 and cell[m, 1] > low
             low, high = cell[m, 0], cell[m, 1]
@@ -121,13 +121,13 @@ def _propagate_cell(
 
 @inner_kernel
 def _least_sum(
-    arrays: SearchArrays, person: PersonArrays, space: RobustnessWorkspace, g: int
+    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, g: int
 ) -> tuple[float, int]:
     "Set sum `g` to its worst case. The widest spread of any tree, and that tree's first split in the cell, or -1."
     own, smooth, lows, highs = arrays.sums[g], arrays.smooth, person.lows, person.highs
     total, widest, split = own.base, 0.0, -1
     for root in arrays.roots[own.first_tree : own.last_tree]:
-        least, most, cutting = leaf_range(arrays.nodes, root, lows, highs, space.stack)
+        least, most, cutting = leaf_range(arrays.nodes, root, lows, highs, workspace.stack)
         total += least if own.sign > 0 else -most
         if most - least > widest:
             widest, split = most - least, cutting
@@ -144,14 +144,14 @@ def _least_sum(
 
 @inner_kernel
 def _worst_case(
-    arrays: SearchArrays, person: PersonArrays, space: RobustnessWorkspace, top: int
+    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, top: int
 ) -> tuple[bool, bool, int]:
     "Whether every condition surely holds; whether none can be worse than a near tie; and a split to try, or -1."
     sure, at_worst_tied, widest, split = True, True, 0.0, -1
-    for c in range(space.first_unsure[top], len(arrays.conditions)):
+    for c in range(workspace.first_unsure[top], len(arrays.conditions)):
         condition, own_widest, own_split = arrays.conditions[c], 0.0, -1
         for g in range(condition.first_sum, condition.last_sum):
-            spread, node = _least_sum(arrays, person, space, g)
+            spread, node = _least_sum(arrays, person, workspace, g)
             own_widest, own_split = (spread, node) if spread > own_widest else (own_widest, own_split)
         if person.levels[c, 1] > -np.inf and condition_range(arrays, person, c)[0] < person.levels[c, 1]:
             for g in range(condition.first_sum, condition.last_sum):  # the worst case, as if it were a point
@@ -163,65 +163,68 @@ def _worst_case(
             )
             widest, split = (own_widest, own_split) if own_widest > widest else (widest, split)
         if sure:
-            space.first_unsure[top] = c + 1
+            workspace.first_unsure[top] = c + 1
         elif not at_worst_tied:  # the rest can wait for smaller cells
             break
     return sure, at_worst_tied, split
 
 # %% ../../../nbs/internals/09_search/11_exact/07_robustness.ipynb #cc51f12f
 @inner_kernel
-def _note_tie(space: RobustnessWorkspace, signature: float) -> int:
-    for refused in space.refused:
+def _note_tie(workspace: RobustnessWorkspace, signature: float) -> int:
+    for refused in workspace.refused:
         if refused == signature:
             return FAILS
-    count = space.tie_count[0]
-    for tie in space.ties[:count]:
+    count = workspace.tie_count[0]
+    for tie in workspace.ties[:count]:
         if tie[-1] == signature:
             return HOLDS
-    if count == len(space.ties):
+    if count == len(workspace.ties):
         return UNDECIDED
-    for m, value in enumerate(space.point):
-        space.ties[count, m] = value
-    space.ties[count, -1], space.tie_count[0] = signature, count + 1
+    for m, value in enumerate(workspace.point):
+        workspace.ties[count, m] = value
+    workspace.ties[count, -1], workspace.tie_count[0] = signature, count + 1
     return HOLDS
 
 
 @inner_kernel
 def _try_middle(
-    arrays: SearchArrays, person: PersonArrays, space: RobustnessWorkspace, cell: Floats
+    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, cell: Floats
 ) -> tuple[int, bool]:
     "The verdict on the plan in the middle of `cell`, and whether its descendants are on the cell's side of each cut."
     cost, inside, known = 0.0, True, person.known
     for m, j in enumerate(arrays.movers):
-        value = space.point[m] = np.nan
+        value = workspace.point[m] = np.nan
         if np.isnan(known[j]):
             continue
-        if not np.isnan(space.box[m, 0]):
+        if not np.isnan(workspace.box[m, 0]):
             middle = _either_side(
-                arrays.graph.limits[j], arrays.grid, space.listed[m], cell[m, 0] / 2 + cell[m, 1] / 2
+                arrays.graph.limits[j], arrays.grid, workspace.listed[m], cell[m, 0] / 2 + cell[m, 1] / 2
             )[0]
-            value = space.point[m] = max(cell[m, 0], middle)
-        cost += propagate_feature(arrays.graph, j, known, person.lows, person.highs, value, value, known[j])[
-            0
-        ]
+            value = workspace.point[m] = max(cell[m, 0], middle)
+        own_cost, _, _ = propagate_feature(
+            arrays.graph, j, known, person.lows, person.highs, value, value, known[j]
+        )
+        cost += own_cost
         inside &= cell[m, 0] <= person.lows[j] <= cell[m, 1]
     failed, signature = rate_point(arrays, person)
     if failed >= 0 or np.isinf(cost):
         return FAILS, inside
-    return HOLDS if signature == SURE else _note_tie(space, signature), inside
+    return HOLDS if signature == SURE else _note_tie(workspace, signature), inside
 
 # %% ../../../nbs/internals/09_search/11_exact/07_robustness.ipynb #b527c8bd
 @inner_kernel
 def _choose_cut(
-    arrays: SearchArrays, space: RobustnessWorkspace, cell: Floats, split: int
+    arrays: SearchArrays, workspace: RobustnessWorkspace, cell: Floats, split: int
 ) -> tuple[int, float]:
     "The mover to split `cell` on, or -1 if it is one plan, and where."
     target = arrays.places[arrays.nodes[split].feature] if split >= 0 else -1
-    if target >= 0 and not np.isnan(space.box[target, 0]):
+    if target >= 0 and not np.isnan(workspace.box[target, 0]):
         return target, arrays.nodes[split].cut
     widest, largest_share = -1, 0.0
     for m in range(len(cell)):
-        share = (cell[m, 1] - cell[m, 0]) / (space.box[m, 1] - space.box[m, 0])  # NaN unless it is an action
+        share = (cell[m, 1] - cell[m, 0]) / (
+            workspace.box[m, 1] - workspace.box[m, 0]
+        )  # NaN unless it is an action
         if share > largest_share and (target < 0 or arrays.reaches[m, target]):
             widest, largest_share = m, share
     if target >= 0 and largest_share <= _FINEST_HALVING:
@@ -230,38 +233,43 @@ def _choose_cut(
 
 
 @inner_kernel
-def holds_throughout(arrays: SearchArrays, person: PersonArrays, space: RobustnessWorkspace) -> int:
-    "Whether every plan in `space.box` is allowed and meets every condition."
-    cells, pending, space.first_unsure[0] = space.cells, 1, 0
-    for m in range(len(space.box)):
-        acted = not np.isnan(space.box[m, 0])
-        cells[0, m, 0], cells[0, m, 1] = (space.box[m, 0], space.box[m, 1]) if acted else (-np.inf, np.inf)
+def holds_throughout(arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace) -> int:
+    "Whether every plan in `workspace.box` is allowed and meets every condition."
+    cells, pending, workspace.first_unsure[0] = workspace.cells, 1, 0
+    for m in range(len(workspace.box)):
+        acted = not np.isnan(workspace.box[m, 0])
+        cells[0, m, 0], cells[0, m, 1] = (
+            (workspace.box[m, 0], workspace.box[m, 1]) if acted else (-np.inf, np.inf)
+        )
     for _ in range(_MOST_CELLS):
         if not pending:
             return HOLDS
         pending -= 1
-        cell, (has_points, doubtful) = cells[pending], _propagate_cell(arrays, person, space, cells[pending])
+        cell, (has_points, doubtful) = (
+            cells[pending],
+            _propagate_cell(arrays, person, workspace, cells[pending]),
+        )
         if not has_points:
             continue
         person.state[0].work += len(arrays.roots) + len(cell)
-        sure, at_worst_tied, split = _worst_case(arrays, person, space, pending)
+        sure, at_worst_tied, split = _worst_case(arrays, person, workspace, pending)
         if sure and not doubtful:
             continue
-        verdict, inside = _try_middle(arrays, person, space, cell)
+        verdict, inside = _try_middle(arrays, person, workspace, cell)
         if verdict != HOLDS:
             return verdict
-        m, cut = _choose_cut(arrays, space, cell, -1 if doubtful else split)
+        m, cut = _choose_cut(arrays, workspace, cell, -1 if doubtful else split)
         if m < 0 or at_worst_tied and split < 0 and inside and not doubtful:
             continue
         if pending + 1 == len(cells):
             break
         below, above = cut, np.nextafter(cut, np.inf)
-        if not np.isnan(space.box[m, 0]):
+        if not np.isnan(workspace.box[m, 0]):
             below, above = _either_side(
-                arrays.graph.limits[arrays.movers[m]], arrays.grid, space.listed[m], cut
+                arrays.graph.limits[arrays.movers[m]], arrays.grid, workspace.listed[m], cut
             )
         for other in range(len(cell)):
             cells[pending + 1, other, 0], cells[pending + 1, other, 1] = cell[other, 0], cell[other, 1]
         cells[pending + 1, m, 1], cell[m, 0] = max(below, cell[m, 0]), min(above, cell[m, 1])
-        space.first_unsure[pending + 1], pending = space.first_unsure[pending], pending + 2
+        workspace.first_unsure[pending + 1], pending = workspace.first_unsure[pending], pending + 2
     return UNDECIDED
