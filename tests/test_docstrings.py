@@ -57,7 +57,7 @@ def test_faults_are_noticed():
     assert list(faults(dataclasses.make_dataclass("Bare", []))) == ["no summary"]
 
 
-@pytest.mark.parametrize("cls", filter(dataclasses.is_dataclass, RESULTS), ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize("cls", list(filter(dataclasses.is_dataclass, RESULTS)), ids=lambda cls: cls.__name__)
 def test_a_results_fields_are_its_attributes(cls):
     fields = {field.name for field in dataclasses.fields(cls) if not field.name.startswith("_")}
     described = {each.arg_name for each in parsed(cls).params if each.args[0] == "attribute"}
