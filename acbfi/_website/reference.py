@@ -183,4 +183,4 @@ def summaries(module: str) -> Markdown:
         for name, thing in TOP_LEVEL.items()
         if name.startswith(f"{module}.") and inspect.isfunction(thing)
     ]
-    return Markdown("\n".join(["| Function | Gives |", "|--|------|", *rows]))
+    return Markdown("\n".join(["| Function | Gives |", "|---|-------|", *rows]))
