@@ -8,7 +8,9 @@ import llvmlite
 import numba
 import pytest
 
-from acbfi._util.kernels import TESTED_RELEASES
+from acbfi._util.kernels import OWN_COMPILER, TESTED_RELEASES
+
+pytestmark = pytest.mark.skipif(not OWN_COMPILER, reason="All the other tests use the stock compiler here")
 
 # Poses as the given releases, after numba has made its own check of llvmlite's.
 POSE = """
@@ -47,7 +49,5 @@ def test_each_compiler_has_its_releases_and_its_own_cache_entries():
 
 def test_the_stock_compiler_gives_the_same_plans():
     imported, plans = run(PLANS, numba.__version__, llvmlite.__version__)
-    if not imported:
-        pytest.skip("This release gets the stock compiler, so all the other tests use it")
-    assert sum(status == "optimal" for status, *_ in plans) > 20
+    assert imported and sum(status == "optimal" for status, *_ in plans) > 20
     assert run(PLANS, numba.__version__, "0.999.0") == [False, plans]

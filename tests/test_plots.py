@@ -233,7 +233,7 @@ def test_every_plot_uses_the_labels():
         plots.population(explainer.diagnose_many(rows)),
     ):
         text = drawn(ax)
-        assert "debt-to-income ratio" in text or "loan amount" in text
+        assert "debt-to-income ratio" in text
         assert "dti" not in text and "loan_amount" not in text
     assert "RENT" not in drawn(plots.audit(plans.audit("home_ownership")))
 
