@@ -9,131 +9,47 @@ __all__ = ['Sources', 'encoded_as_categories']
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-import pandas as pd
-
 from .._util.names import Name
-from .adapters import formula_columns, has_formula
-from .introspection import is_kind, is_skipped, is_stock
-
-# %% ../../nbs/internals/05_models/03_categorical.ipynb #5f5f24a4
-Sources: TypeAlias = list[int | None]  # For each input of a step, the user's column that it stands for
-
-
-def _lightgbm_places(booster: Any) -> list[int]:
-    header = booster.model_to_string(num_iteration=1)
-    kinds = header.partition("\nfeature_infos=")[2].partition("\n")[0].split()
-    return [j for j, kind in enumerate(kinds) if kind != "none" and not kind.startswith("[")]
-
-
-def _places_of(names: Iterable[Name], estimator: Any) -> list[int]:
-    inputs = list(getattr(estimator, "feature_names_in_", ()))
-    return [inputs.index(name) for name in names if name in inputs]
-
-
-def _category_places(estimator: Any) -> list[int]:
-    "Which of its own inputs `estimator` reads as categories."
-    if is_kind(estimator, "sklearn", "_BaseEncoder", "CategoricalNB"):
-        return list(range(getattr(estimator, "n_features_in_", 0)))
-    if is_kind(estimator, "sklearn", "BaseHistGradientBoosting"):
-        return np.flatnonzero(getattr(estimator, "is_categorical_", False)).tolist()
-    if is_kind(estimator, "lightgbm", "Booster"):
-        return _lightgbm_places(estimator)
-    if is_kind(estimator, "xgboost", "Booster"):
-        return [j for j, kind in enumerate(estimator.feature_types or ()) if kind == "c"]
-    if is_kind(estimator, "catboost", "CatBoost") and estimator.is_fitted():
-        return list(estimator.get_cat_feature_indices())
-    if is_kind(estimator, "category_encoders"):
-        return _places_of(getattr(estimator, "cols", None) or (), estimator)
-    if is_kind(estimator, "feature_engine", "CategoricalMethodsMixin"):
-        return _places_of(getattr(estimator, "variables_", ()), estimator)
-    return []
-
-# %% ../../nbs/internals/05_models/03_categorical.ipynb #3af0d50d
-_ONE_TO_ONE = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "PowerTransformer")
-_KEEPS_OR_DROPS = ("_BaseImputer", "SelectorMixin")
-_WRAPPED = ("best_estimator_", "calibrated_classifiers_", "estimator_", "regressor_", "estimator")
-_ENSEMBLES = ("_BaseHeterogeneousEnsemble", "BaseBagging", "OneVsRestClassifier", "OneVsOneClassifier")
-
-
-def _selected(transformer: Any, selection: Any, sources: Sources) -> Sources:
-    "The sources that one part of a `ColumnTransformer` picks, by name, place, slice or mask."
-    inputs = pd.Series(sources, getattr(transformer, "feature_names_in_", None), dtype=object)
-    if isinstance(selection, slice):
-        by_name = isinstance(selection.start, str) or isinstance(selection.stop, str)
-    else:
-        selection = np.atleast_1d(selection).tolist()
-        by_name = any(isinstance(key, str) for key in selection)
-    return list(inputs.loc[selection] if by_name else inputs.iloc[selection])
-
-
-def _members(estimator: Any, sources: Sources) -> list[tuple[Any, Sources]]:
-    "The fitted models inside a wrapper, each with its inputs."
-    if is_kind(estimator, "sklearn", *_ENSEMBLES):
-        members = getattr(estimator, "estimators_", ())
-        places = getattr(estimator, "estimators_features_", [range(len(sources))] * len(members))
-        return [(member, [sources[j] for j in own]) for member, own in zip(members, places, strict=True)]
-    if is_kind(estimator, "sklearn", "RFE"):
-        return [(estimator.estimator_, [sources[j] for j in estimator.get_support(indices=True)])]
-    if is_kind(estimator, "lightgbm", "LGBMModel") and estimator.__sklearn_is_fitted__():
-        return [(estimator.booster_, sources)]
-    if is_kind(estimator, "xgboost", "XGBModel") and estimator.__sklearn_is_fitted__():
-        return [(estimator.get_booster(), sources)]
-    if is_kind(estimator, "sklearn", "FrozenEstimator"):
-        return [(estimator.estimator, sources)]
-    for attribute in _WRAPPED if is_stock(estimator) or is_kind(estimator, "sklearn", "BaseSearchCV") else ():
-        if (inner := getattr(estimator, attribute, None)) is not None:
-            return [(member, sources) for member in (inner if isinstance(inner, list) else [inner])]
-    return []
-
-
-def _outputs(step: Any, sources: Sources) -> Sources:
-    "What a plain transformer's outputs stand for; empty if we can't tell."
-    identity = is_kind(step, "sklearn", "FunctionTransformer") and step.func is None
-    if step is None or step == "passthrough" or identity or is_kind(step, "sklearn", *_ONE_TO_ONE):
-        return sources
-    if is_kind(step, "sklearn", *_KEEPS_OR_DROPS) and getattr(step, "n_features_in_", 0) == len(sources):
-        names = list(getattr(step, "feature_names_in_", [f"x{j}" for j in range(len(sources))]))
-        return list(map(dict(zip(names, sources, strict=True)).get, step.get_feature_names_out()))
-    return []
+from .introspection import composite_of
+from .registry import Child, first_answer
 
 # %% ../../nbs/internals/05_models/03_categorical.ipynb #95d349ec
-def _child_range(estimator: Any, sources: Sources, found: set[int | None]) -> Sources:
-    "Add to `found` the sources that `estimator` reads as categories, and say what its outputs stand for."
-    if not sources or (getattr(estimator, "n_features_in_", None) or len(sources)) != len(sources):
+Sources: TypeAlias = list[Name | None]  # For each input of a step, the user's column that it stands for
+
+
+def _inputs(child: Child, sources: Sources) -> Sources:
+    return sources if child.inputs is None else [sources[j] for j in child.inputs]
+
+
+def _visit(model: Any, sources: Sources, found: set[Name | None]) -> Sources:
+    "Add to `found` the sources that `model` reads as categories. Give those of its outputs, or none if unknown."
+    if not sources or (getattr(model, "n_features_in_", None) or len(sources)) != len(sources):
         return []
-    if is_kind(estimator, "sklearn", "Pipeline"):
-        for _, step in estimator.steps:
-            sources = sources if is_skipped(step, estimator) else _child_range(step, sources, found)
+    if isinstance(model, str | None):  # a step that is switched off
         return sources
-    if is_kind(estimator, "sklearn", "ColumnTransformer") and hasattr(estimator, "transformers_"):
-        outputs: Sources = []
-        for name, part, selection in estimator.transformers_:
-            place = estimator.output_indices_[name]
-            own, width = (
-                _child_range(part, _selected(estimator, selection, sources), found),
-                place.stop - place.start,
-            )
-            outputs += own if len(own) == width else [None] * width
-        return outputs
-    if is_kind(estimator, "sklearn", "FeatureUnion"):
-        parts = [_child_range(part, sources, found) for _, part in estimator.transformer_list]
-        return [source for part in parts for source in part] if all(parts) else []
-    found.update(sources[j] for j in _category_places(estimator) if j < len(sources))
-    for member, inputs in _members(estimator, sources):
-        _child_range(member, inputs, found)
-    return _outputs(estimator, sources)
+    kind, children, _ = composite_of(model) or (None, (), None)
+    if kind == "chain":
+        for child in children:
+            sources = _visit(child.model, sources, found)
+        return sources
+    outputs = [_visit(child.model, _inputs(child, sources), found) for child in children]
+    if kind == "union":
+        joined: Sources = []
+        for child, own in zip(children, outputs, strict=True):
+            if child.width is None and not own:
+                return []
+            joined += own if child.width is None or len(own) == child.width else [None] * child.width
+        return joined
+    labelled = first_answer(model, lambda backend: backend.category_inputs(model, sources)) or ()
+    found.update(sources[j] for j in labelled if j < len(sources))
+    kept = first_answer(model, lambda backend: backend.kept_inputs(model, len(sources))) or ()
+    return [None if j is None else sources[j] for j in kept]
 
 
 def encoded_as_categories(estimators: Iterable[Any], header: Sequence[Name]) -> tuple[Name, ...]:
     "The columns of `header` that any of the fitted `estimators` treats as categories."
-    header, found = list(header), set[int | None]()
-    places = {name: j for j, name in enumerate(header)}
+    known, found = set(header), set[Name | None]()
     for estimator in estimators:
-        if has_formula(estimator):
-            found.update(map(places.get, formula_columns(estimator, categories=True)))
-            continue
         names = list(getattr(estimator, "feature_names_in_", header))
-        by_name = all(name in places for name in names)
-        _child_range(estimator, [places[name] for name in (names if by_name else header)], found)
-    return tuple(name for j, name in enumerate(header) if j in found)
+        _visit(estimator, list(names if known.issuperset(names) else header), found)
+    return tuple(name for name in header if name in found)

@@ -6,8 +6,6 @@
 __all__ = ['make_challengers']
 
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #a962d965
-import inspect
-from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,8 @@ from scipy import sparse
 
 from .._util.arrays import Ints
 from .._util.checks import check_count
-from .introspection import is_kind, is_pipeline, is_stock, library_of, unwrap
+from .introspection import remade_callback, unfitted, unwrap
+from .registry import first_answer, inherited_backends, is_kind
 
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #becd0250
 _MOST_NUMERIC_LABELS = 20
@@ -45,77 +44,16 @@ def _half_sample(count: int, quotas: list[tuple[Ints, int]], rng: np.random.Gene
         chosen |= pd.Series(order).groupby(codes[order]).cumcount().to_numpy() < least
     return np.sort(order[chosen])
 
-# %% ../../nbs/internals/05_models/08_challengers.ipynb #0873a92b
-_STORED_AS = {"data_name": "data", "rank": "printer_rank"}  # XGBoost's callbacks rename these arguments
-
-
-def _unused_callback(callback: Any) -> Any:
-    "`callback` as it was when it was made."
-    if inspect.isroutine(callback) or library_of(callback) in ("lightgbm", "functools"):
-        return deepcopy(callback)  # LightGBM's start afresh by themselves
-    state, arguments = getattr(callback, "__dict__", {}), {}
-    for name, parameter in inspect.signature(type(callback)).parameters.items():
-        if stored := [key for key in (name, f"_{name}", _STORED_AS.get(name)) if key in state]:
-            arguments[name] = deepcopy(state[stored[0]])
-        elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise TypeError(
-                f"The callback {type(callback).__name__} can't be made afresh, as it doesn't keep its argument "
-                f"{name!r} in an attribute of that name. Fit your own variants, and pass those as challengers."
-            )
-    return type(callback)(**arguments)
-
-
-def _unused_callbacks(callbacks: Any) -> list[Any]:
-    # A challenger's checkpoints would overwrite the model's.
-    return [
-        _unused_callback(each) for each in callbacks if not is_kind(each, "xgboost", "TrainingCheckPoint")
-    ]
-
-
-def _unfitted(model: Any) -> Any:
-    from sklearn.base import clone
-
-    if is_kind(model, "catboost", "CatBoost"):
-        parameters = deepcopy(model.get_params())
-        if model.is_fitted() and (categories := model.get_cat_feature_indices()):
-            parameters.setdefault("cat_features", categories)  # they may have been given to `fit`
-        if "random_seed" not in parameters:
-            parameters.setdefault("random_state", 0)  # it lists only the parameters that were set
-        return type(model)(**parameters)
-    if is_pipeline(model):
-        front, (name, last) = copy(model), model.steps[-1]
-        front.steps = [*model.steps[:-1], (name, "passthrough")]
-        return clone(front).set_params(**{name: _unfitted(last)})
-    return clone(model)
-
-
-def _copy_cut_off(model: Any, challenger: Any) -> None:
-    "CatBoost's cut-off is set after fitting, and is none of its parameters."
-    old, new = unwrap(model)[1], unwrap(challenger)[1]
-    if not all(is_kind(each, "catboost", "CatBoostClassifier") and each.is_fitted() for each in (old, new)):
-        return
-    if len(old.classes_) == 2 and old.get_probability_threshold() != 0.5:
-        new.set_probability_threshold(old.get_probability_threshold())
-
-
-def _is_frozen(model: Any) -> bool:
-    "Whether `fit` would leave every model inside `model` as it is."
-    if is_kind(model, "sklearn", "FrozenEstimator"):
-        return True
-    if not is_stock(model):
-        return False
-    if is_pipeline(model):
-        return _is_frozen(model.steps[-1][1])
-    own = model.get_params(deep=False)
-    if own.get("cv") == "prefit":
-        return True
-    members = [member for _, member in own.get("estimators", ())] or [
-        own.get("estimator", own.get("regressor"))
-    ]
-    return all(_is_frozen(member) for member in members if not isinstance(member, str))
-
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #1a34a8d1
 _NOT_PER_ROW = ("eval", "_val", "feature", "classes")  # Whatever their length
+
+
+def _fresh_callbacks(callbacks: Any) -> list[Any]:
+    def fresh(callback: Any) -> list[Any]:
+        known = first_answer(callback, lambda backend: backend.fresh_callbacks(callback))
+        return [remade_callback(callback, {})] if known is None else known
+
+    return [each for callback in callbacks for each in fresh(callback)]
 
 
 def _take(data: Any, rows: Ints) -> Any:
@@ -134,7 +72,7 @@ def _length(value: Any) -> int | None:
 def _fit_argument(key: str, value: Any, rows: Ints, count: int) -> Any:
     name = key.rpartition("__")[2]
     if name == "callbacks" and value:
-        return _unused_callbacks(value)
+        return _fresh_callbacks(value)
     per_row = _length(value) == count and not any(word in name for word in _NOT_PER_ROW)
     return _take(value, rows) if per_row else value
 
@@ -147,7 +85,7 @@ def _new_parameters(model: Any, rows: Ints, rng: np.random.Generator) -> dict[st
         if name in ("random_state", "random_seed"):
             changes[key] = int(rng.integers(2**31))
         elif name == "callbacks" and value:
-            changes[key] = _unused_callbacks(value)
+            changes[key] = _fresh_callbacks(value)
         elif name == "cv" and is_kind(value, "sklearn", "PredefinedSplit"):
             changes[key] = type(value)(value.test_fold[rows])
         elif name == "cv" and isinstance(value, list | tuple):
@@ -156,16 +94,48 @@ def _new_parameters(model: Any, rows: Ints, rng: np.random.Generator) -> dict[st
 
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #4be6c18f
 def make_challengers(
-    model: Any,  # A scikit-learn style estimator or Pipeline. It is copied, and never changed
-    X: Any,  # The rows that it was trained on
-    y: Any,  # Their targets
-    n: int = 19,  # How many to make
-    random_state: int = 0,  # Picks the rows and the seeds
-    **fit_params: Any,  # For `fit`. Those with an entry for each row, such as weights, follow their rows
+    model: Any, X: Any, y: Any, n: int = 19, random_state: int = 0, **fit_params: Any
 ) -> list[Any]:
-    "Copies of `model`, each refitted on a random half of the rows."
+    """Refit copies of a model, each on a random half of the rows and with a seed of its own.
+
+    Pass them to `Explainer` as `challengers`, for plans that are likelier to survive a refit.
+    Every category keeps a row in each half, and every class enough for five folds.
+
+    Parameters
+    ----------
+    model
+        An estimator or Pipeline with scikit-learn's interface. It is copied, and never changed.
+    X
+        The rows that it was trained on.
+    y
+        Their targets, or `None` for a model that has none.
+    n
+        How many to make.
+    random_state
+        Picks the rows and the seeds.
+    **fit_params
+        For `fit`. Those with an entry for each row, such as weights, are cut down with the rows.
+
+    Returns
+    -------
+    list
+        The fitted copies.
+
+    Raises
+    ------
+    TypeError
+        If `model` is frozen, lacks `fit` or `get_params`, or has a callback that can't be made afresh.
+    ValueError
+        If `X` and `y` differ in length, or `n` is less than 1.
+
+    Examples
+    --------
+    >>> challengers = make_challengers(model, X, y, n=5)
+    >>> explainer = Explainer(model, X, domain, desired=0, challengers=challengers)
+    """
     check_count("n", n)
-    if not hasattr(model, "fit") or not hasattr(model, "get_params") or _is_frozen(model):
+    frozen = any(backend.is_frozen(model) for backend in inherited_backends(model))
+    if not hasattr(model, "fit") or not hasattr(model, "get_params") or frozen:
         raise TypeError(
             "model can't be refitted here, as it is frozen or has no scikit-learn interface. "
             "Fit your own variants, and pass those as challengers."
@@ -176,12 +146,14 @@ def make_challengers(
     quotas = [(codes, 1) for codes in _label_codes(X)] + [
         (codes, _ROWS_PER_CLASS) for codes in _label_codes(y)
     ]
+    final = unwrap(model)[1]
     rng, challengers = np.random.default_rng(random_state), []
     for _ in range(n):
-        rows, challenger = _half_sample(count, quotas, rng), _unfitted(model)
+        rows, challenger = _half_sample(count, quotas, rng), unfitted(model)
         challenger.set_params(**_new_parameters(challenger, rows, rng))
         options = {key: _fit_argument(key, value, rows, count) for key, value in fit_params.items()}
         challenger.fit(_take(X, rows), None if y is None else _take(y, rows), **options)
-        _copy_cut_off(model, challenger)
+        for backend in inherited_backends(final):
+            backend.after_refit(final, unwrap(challenger)[1])
         challengers.append(challenger)
     return challengers

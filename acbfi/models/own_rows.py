@@ -17,8 +17,9 @@ import pandas as pd
 from .._util.arrays import Floats, Ints
 from .._util.names import Name, listing
 from .goal import Goal
-from .introspection import library_of, parts_of, unwrap
+from .introspection import parts_of, unwrap
 from .model import FORM, Form, Model
+from .registry import backend_of
 from .validation import labels_of, model_of
 from ..table.columns import Numbers
 from ..table.libraries import Library
@@ -31,8 +32,7 @@ def _needs_pandas(estimator: Any, library: Library) -> bool:
     ordered = [kind.ordered for kind in library.types.types if hasattr(kind, "ordered")]
     if steps or not ordered:
         return False
-    libraries = set(map(library_of, parts_of(final)))
-    return "lightgbm" in libraries or "catboost" in libraries and not all(ordered)
+    return not all(backend_of(part).takes_arrow_categories(all(ordered)) for part in parts_of(final))
 
 
 def _forms(estimator: Any, schema: Schema) -> list[Form | None]:
@@ -48,12 +48,12 @@ def _forms(estimator: Any, schema: Schema) -> list[Form | None]:
 
 
 def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
-    "Meet `estimator` on the rows `X`, in the first form in which it takes them all."
-    trial, models, errors = schema.frame(X), [], []
+    "Validate `estimator` on the rows `X`, in the first form in which it takes them all."
+    probe, models, errors = schema.frame(X), [], []
     for form in _forms(estimator, schema):
-        trial.attrs = {} if form is None else {FORM: form}
+        probe.attrs = {} if form is None else {FORM: form}
         try:
-            models.append(replace(model_of(estimator, goal, trial), form=form))
+            models.append(replace(model_of(estimator, goal, probe), form=form))
         except Exception as error:
             errors.append(error)
         if models and models[-1].gaps:
@@ -65,11 +65,11 @@ def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
 
 def labels_for(estimator: Any, schema: Schema, X: Floats) -> list[Any]:
     "A classifier's labels, as the rows `X` show them. A model that gives numbers has none."
-    trial, errors = schema.frame(X), []
+    probe, errors = schema.frame(X), []
     for form in _forms(estimator, schema):
-        trial.attrs = {} if form is None else {FORM: form}
+        probe.attrs = {} if form is None else {FORM: form}
         try:
-            return labels_of(estimator, trial)
+            return labels_of(estimator, probe)
         except Exception as error:
             errors.append(error)
     raise errors[0]
@@ -82,7 +82,7 @@ _ROUNDING = (
 _REPEATS = 3
 
 
-def _telling_rows(frame: pd.DataFrame) -> Ints:
+def _representative_rows(frame: pd.DataFrame) -> Ints:
     "The positions of rows that between them hold each kind of cell."
     kinds, labels = [np.arange(min(_FIRST_ROWS, len(frame)))], []
     for _, column in frame.items():
@@ -132,7 +132,7 @@ def _with_column(table: Any, name: Name, source: Any) -> Any:
     return table.set_column(table.column_names.index(name), name, source[name])
 
 
-def _complaint(model: Model, header: tuple[Name, ...], own: Any, ours: Any, answer: Any) -> str | None:
+def _difference(model: Model, header: tuple[Name, ...], own: Any, ours: Any, answer: Any) -> str | None:
     "What makes the model's `answer` for the rows `own` differ from that for `ours`, if it isn't chance."
     if not all(_agree(answer, _answer(model, own)) for _ in range(_REPEATS)):
         return None
@@ -144,8 +144,8 @@ def _complaint(model: Model, header: tuple[Name, ...], own: Any, ours: Any, answ
             "Make what it reads from the index a column."
         )
     altered = [name for name in header if _spelt(own[name]) != _spelt(ours[name])]
-    guilty = [name for name in altered if not _agree(answer, _answer(model, _with_column(own, name, ours)))]
-    if not (names := guilty or altered):
+    decisive = [name for name in altered if not _agree(answer, _answer(model, _with_column(own, name, ours)))]
+    if not (names := decisive or altered):
         return None
     given, written = next(
         pair for pair in zip(_spelt(own[names[0]]), _spelt(ours[names[0]]), strict=True) if pair[0] != pair[1]
@@ -160,7 +160,7 @@ def _complaint(model: Model, header: tuple[Name, ...], own: Any, ours: Any, answ
 def check_own_rows(models: list[Model], schema: Schema, background: Any, frame: pd.DataFrame) -> None:
     "Refuse a model that tells our rows from those of `background`, which is `frame` in pandas."
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        places = _telling_rows(frame)
+        places = _representative_rows(frame)
         rows = read_rows(schema, take_rows(frame, places))
         readable = ~np.isin(np.arange(len(places)), list(rows.faults))
         for model in models:
@@ -174,5 +174,5 @@ def check_own_rows(models: list[Model], schema: Schema, background: Any, frame: 
                 ours = form(ours)
             if (answer := _answer(model, own)) is None or _agree(answer, _answer(model, ours)):
                 continue
-            if complaint := _complaint(model, schema.header, own, ours, answer):
-                raise ValueError(complaint)
+            if difference := _difference(model, schema.header, own, ours, answer):
+                raise ValueError(difference)

@@ -18,7 +18,6 @@ from ..._util.arrays import Flags, Floats
 from ...expressions.programs import Programs, bounds, compile_terms, values
 from ...expressions.terms import Term, constant, operation, reading
 from ..backends import read_outputs
-from .coverage import Coverage, changed_rows, rewrite_all
 from .margins import Margin, Requirement
 from acbfi.models.compiled.outputs import (
     TINY,
@@ -36,10 +35,11 @@ from acbfi.models.compiled.parsed import (
     ParsedModel,
 )
 from .requirements import before_calibration, requirement_of
+from .rewriting import Coverage, changed_rows, rewrite_all
 from .smooth import column_inputs
-from ..introspection import is_kind
 from ..model import Model, Verdict
 from ..preprocessing.pipeline import preprocessing_of
+from ..registry import backend_of
 from ...table.columns import Numbers
 from ...table.features import Features
 from ...table.schema import Schema
@@ -163,8 +163,7 @@ def _steps_of(part: Part) -> tuple[Any, ...]:
     "A key that is the same for parts whose columns are."
     estimator, handed = part.source.estimator, part.source.handed
     has_own_coding = isinstance(handed, pd.DataFrame) and any(handed.dtypes == "category")
-    if is_kind(estimator, "sklearn", "BaseHistGradientBoosting"):
-        has_own_coding |= estimator._preprocessor is not None
+    has_own_coding |= bool(backend_of(estimator).own_steps(estimator))
     return (
         part.parsed.smooth is None,
         id(estimator) if has_own_coding else 0,

@@ -28,7 +28,7 @@ from acbfi.models.compiled.parsed import (
 # %% ../../../nbs/internals/05_models/09_compiled/03_outputs.ipynb #07b1598f
 @dataclass(frozen=True, eq=False)
 class Source:
-    "Where an estimator's columns come from."
+    "Where an estimator's columns come from. A backend passes it on, or calls `margin` and `behind`."
 
     handed: Any = None  # Some rows as it gets them, with every label. Their type can change how it predicts
     transformers: tuple[Any, ...] = ()  # From the user's frame
@@ -104,7 +104,7 @@ Classes: TypeAlias = Sequence[int]  # Places in `classes_`
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    "What an estimator's methods return. Those that it lacks are left out."
+    "What an estimator's methods return. `regression`, `binary` and `softmax` make the usual ones."
 
     precision: float  # Of the numbers that it returns
     prediction: Term | None = None  # A regressor's
@@ -136,6 +136,20 @@ def linked(parsed: ParsedModel, margin: Term, precision: float) -> Term:
 
 
 def regression(parsed: ParsedModel, source: Source) -> Outputs:
+    """A regressor, whose link gives its prediction.
+
+    Parameters
+    ----------
+    parsed
+        The margin and its link, from `linear_model` or `sum_of_trees`.
+    source
+        As `Backend.read` was given it.
+
+    Returns
+    -------
+    Outputs
+        For `Backend.read` to return.
+    """
     precision = source.precision(parsed)
     return Outputs(precision, linked(parsed, source.margin(parsed), precision), parsed=parsed)
 
@@ -147,7 +161,20 @@ def two_classes(second: Term, precision: float) -> Outputs:
 
 
 def binary(parsed: ParsedModel, source: Source) -> Outputs:
-    "A classifier whose link gives the second class's probability."
+    """A classifier whose link gives the second class's probability, and which predicts the likelier class.
+
+    Parameters
+    ----------
+    parsed
+        The margin and its link, from `linear_model` or `sum_of_trees`.
+    source
+        As `Backend.read` was given it.
+
+    Returns
+    -------
+    Outputs
+        For `Backend.read` to return.
+    """
     margin, precision = source.margin(parsed), source.precision(parsed)
     second = linked(parsed, margin, precision)
     return replace(two_classes(second, precision), decisions=[margin], parsed=parsed)
@@ -161,7 +188,20 @@ def by_decisions(decisions: Sequence[Term], precision: float) -> Outputs:
 
 
 def softmax(margins: Sequence[Term], precision: float) -> Outputs:
-    "A classifier whose probabilities are in proportion to the exponentials of `margins`."
+    """A classifier whose probabilities are in proportion to the exponentials of its margins.
+
+    Parameters
+    ----------
+    margins
+        `source.margin(parsed)` for each class, in the order of `classes_`.
+    precision
+        The relative rounding error of its arithmetic, such as `source.precision(parsed)`.
+
+    Returns
+    -------
+    Outputs
+        For `Backend.read` to return.
+    """
 
     def probability(classes: Classes) -> Term:
         first = margins[classes[0]]

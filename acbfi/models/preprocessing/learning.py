@@ -18,7 +18,7 @@ from ..compiled.parsed import NotCovered
 from .mapping import FAR, ColumnMapping, crossings, next_value, piece_of
 from .pipeline import Preprocessing, Prober
 from .steps import Gaps, Route, Shape
-from .tracing import Stop, Trail
+from .tracing import Breakpoints, Lineage
 from ...table.columns import Numbers
 from ...table.feature import Feature
 from ...table.features import Features
@@ -51,7 +51,7 @@ def _split(column: Numbers, pieces: Pieces, cuts: Floats) -> Pieces:
     return np.union1d(lows, next_value(column, cuts)), np.union1d(highs, cuts)
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/05_learning.ipynb #1b1d8617
-_WOBBLE = 1e-6  # How far rounding may take a monotone output backwards, relatively
+_BACKWARD_ROUNDING = 1e-6  # How far rounding may take a monotone output backwards, relatively
 
 
 def _measure(prober: Prober, features: Features, pieces: dict[int, Pieces]) -> dict[int, ColumnMapping]:
@@ -75,65 +75,71 @@ def _as_promised(mapping: ColumnMapping, shapes: Ints) -> Flags:
     piece = piece_of(mapping.lows, mapping.highs, mapping.values)
     before, after = mapping.table[:-1], mapping.table[1:]
     direction = np.sign(mapping.at(mapping.highs) - mapping.at(mapping.lows))[piece[1:]]
-    onward = (after - before) * direction >= -_WOBBLE * np.abs(after)
+    onward = (after - before) * direction >= -_BACKWARD_ROUNDING * np.abs(after)
     same = (before == after) | np.isnan(before) & np.isnan(after)
     kept = (same | onward & (direction != 0) & (shapes < Shape.CONSTANT)).all(axis=1)
     return ~np.isin(np.arange(len(mapping.lows)), piece[1:][~kept & (piece[1:] == piece[:-1])])
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/05_learning.ipynb #b8789529
-def _accepted(pieces: Pieces, stops: list[Stop], inputs: list[Floats]) -> Pieces:
-    "The pieces that each of `stops` accepts, given what it gets from each piece."
+def _accepted(pieces: Pieces, breakpoints: list[Breakpoints], inputs: list[Floats]) -> Pieces:
+    "The pieces that each of `breakpoints` accepts, given what it gets from each piece."
     kept = np.ones(len(pieces[0]), dtype=bool)
-    for stop, values in zip(stops, inputs, strict=True):
-        if stop.action.accepts is not None:
-            kept &= stop.action.accepts(values)
+    for point, values in zip(breakpoints, inputs, strict=True):
+        if point.action.accepts is not None:
+            kept &= point.action.accepts(values)
     return pieces[0][kept], pieces[1][kept]
 
 
-def _cut_directly(column: Numbers, pieces: Pieces, stop: Stop) -> Pieces:
-    pieces = _split(column, pieces, _cuts_at(stop.action.edges, single=column.storage != np.float64))
-    return _accepted(pieces, [stop], [pieces[0]])
+def _cut_directly(column: Numbers, pieces: Pieces, point: Breakpoints) -> Pieces:
+    pieces = _split(column, pieces, _cuts_at(point.action.edges, single=column.storage != np.float64))
+    return _accepted(pieces, [point], [pieces[0]])
 
 
 def _cut_behind(
-    prober: Prober, features: Features, pieces: dict[int, Pieces], stops: dict[int, list[Stop]]
+    prober: Prober, features: Features, pieces: dict[int, Pieces], breakpoints: dict[int, list[Breakpoints]]
 ) -> dict[int, Pieces]:
-    "The pieces of the features in `stops`, cut at one step's edges. `prober` gives that step's input."
-    mappings = _measure(prober, features, {j: pieces[j] for j in stops})
+    "The pieces of the features in `breakpoints`, cut at one step's edges. `prober` gives that step's input."
+    mappings = _measure(prober, features, {j: pieces[j] for j in breakpoints})
     mappings = {
-        j: m.only(_as_promised(m, np.array([s.before for s in stops[j]]))) for j, m in mappings.items()
+        j: m.only(_as_promised(m, np.array([s.before for s in breakpoints[j]]))) for j, m in mappings.items()
     }
-    cuts = {(j, k): _cuts_at(stop.action.edges, True) for j in stops for k, stop in enumerate(stops[j])}
+    cuts = {
+        (j, k): _cuts_at(point.action.edges, True)
+        for j in breakpoints
+        for k, point in enumerate(breakpoints[j])
+    }
     pieces = {j: (mapping.lows, mapping.highs) for j, mapping in mappings.items()}
     for (j, _), found in crossings(prober, features.schema, mappings, cuts).items():
         column = features.each[j].column
         assert isinstance(column, Numbers)
         pieces[j] = _split(column, pieces[j], np.concatenate([np.empty(0), *found.values()]))
-    if choosy := {j: pieces[j][0] for j in stops if any(stop.action.accepts for stop in stops[j])}:
-        for j, table in prober.tables(choosy).items():
-            pieces[j] = _accepted(pieces[j], stops[j], list(table.T))
+    if restricted := {
+        j: pieces[j][0] for j in breakpoints if any(point.action.accepts for point in breakpoints[j])
+    }:
+        for j, table in prober.tables(restricted).items():
+            pieces[j] = _accepted(pieces[j], breakpoints[j], list(table.T))
     return pieces
 
 
 def _pieces(
-    preprocessing: Preprocessing, final: Prober, features: Features, stops: dict[int, list[Stop]]
+    preprocessing: Preprocessing, final: Prober, features: Features, breakpoints: dict[int, list[Breakpoints]]
 ) -> dict[int, Pieces]:
-    "The pieces of each numeric feature in `stops`."
-    columns = {j: column for j in stops if isinstance(column := features.each[j].column, Numbers)}
+    "The pieces of each numeric feature in `breakpoints`."
+    columns = {j: column for j in breakpoints if isinstance(column := features.each[j].column, Numbers)}
     pieces = {j: _whole_range(features.each[j], column) for j, column in columns.items()}
-    by_route: dict[Route, list[tuple[int, Stop]]] = {}
+    by_route: dict[Route, list[tuple[int, Breakpoints]]] = {}
     for j in columns:
-        for stop in stops[j]:
-            by_route.setdefault(stop.route, []).append((j, stop))
+        for point in breakpoints[j]:
+            by_route.setdefault(point.route, []).append((j, point))
     for route in sorted(by_route, key=lambda route: route.length):
-        behind: dict[int, list[Stop]] = {}
-        for j, stop in by_route[route]:
-            if stop.before == Shape.SAME:
-                pieces[j] = _cut_directly(columns[j], pieces[j], stop)
+        behind: dict[int, list[Breakpoints]] = {}
+        for j, point in by_route[route]:
+            if point.before == Shape.SAME:
+                pieces[j] = _cut_directly(columns[j], pieces[j], point)
             else:
-                behind.setdefault(j, []).append(stop)
+                behind.setdefault(j, []).append(point)
         if behind:
-            outputs = {j: np.array([stop.position for stop in behind[j]]) for j in behind}
+            outputs = {j: np.array([point.position for point in behind[j]]) for j in behind}
             evaluate = partial(preprocessing.on_the_way, route, features.schema)
             pieces |= _cut_behind(
                 replace(final, evaluate=evaluate, outputs=outputs), features, pieces, behind
@@ -145,7 +151,7 @@ _MOST_LISTED = 20_000
 _MANY_PIECES = 512  # Beyond this, the stretches between an encoder's categories make the trees too large
 
 
-def _reachable(feature: Feature, cells: Floats, stops: list[Stop]) -> Floats:
+def _reachable(feature: Feature, cells: Floats, breakpoints: list[Breakpoints]) -> Floats:
     "The values worth trying one by one."
     column, few = feature.column, () if feature.profile.few is None else feature.profile.few
     seen = np.concatenate([cells[~np.isnan(cells)], few])
@@ -155,25 +161,27 @@ def _reachable(feature: Feature, cells: Floats, stops: list[Stop]) -> Floats:
     ends = np.append(feature.profile.quantiles[[0, -1]], feature.bounds)
     ends = ends[np.isfinite(ends)]
     values += [ends, np.array(feature.codes, dtype=np.float64)]
-    values += [stop.action.edges for stop in stops if stop.action.encodes and stop.before == Shape.SAME]
+    values += [
+        point.action.edges for point in breakpoints if point.action.encodes and point.before == Shape.SAME
+    ]
     if np.ptp(ends) <= _MOST_LISTED and np.array_equal(seen, np.rint(seen)):
         values.append(np.arange(np.ceil(ends.min()), np.floor(ends.max()) + 1))
     return np.unique(column.nearest(np.concatenate(values)))
 
 
-def _thinned(feature: Feature, pieces: Pieces, cells: Floats, stops: list[Stop]) -> Pieces:
+def _thinned(feature: Feature, pieces: Pieces, cells: Floats, breakpoints: list[Breakpoints]) -> Pieces:
     "For an encoder of many floats, only the pieces that hold a value worth trying."
     whole = isinstance(feature.column, Numbers) and feature.column.whole
-    if whole or len(pieces[0]) <= _MANY_PIECES or not any(stop.action.encodes for stop in stops):
+    if whole or len(pieces[0]) <= _MANY_PIECES or not any(point.action.encodes for point in breakpoints):
         return pieces
-    kept = np.isin(np.arange(len(pieces[0])), piece_of(*pieces, _reachable(feature, cells, stops)))
+    kept = np.isin(np.arange(len(pieces[0])), piece_of(*pieces, _reachable(feature, cells, breakpoints)))
     return pieces[0][kept], pieces[1][kept]
 
 
-def _gaps(prober: Prober, features: Features, trails: dict[int, list[Trail]]) -> dict[int, Floats]:
+def _gaps(prober: Prober, features: Features, lineages: dict[int, list[Lineage]]) -> dict[int, Floats]:
     "The outputs for a missing value, of the features that may have one."
-    refused = {j for j in trails if any(trail.gaps == Gaps.REFUSED for trail in trails[j])}
-    worth_trying = [j for j in trails if j not in refused or np.isnan(prober.sample[:, j]).any()]
+    refused = {j for j in lineages if any(lineage.gaps == Gaps.REFUSED for lineage in lineages[j])}
+    worth_trying = [j for j in lineages if j not in refused or np.isnan(prober.sample[:, j]).any()]
     gaps: dict[int, Floats] = {}
     for numeric in (True, False):  # apart, as a missing label can change the dtype of a whole frame
         group = [j for j in worth_trying if isinstance(features.each[j].column, Numbers) == numeric]
@@ -193,10 +201,10 @@ def _nothing(outputs: Ints) -> ColumnMapping:
     return ColumnMapping(none, none, none, np.empty((0, count)), outputs, np.zeros(count, dtype=bool))
 
 
-def _by_class(measured: ColumnMapping, trails: list[Trail]) -> ColumnMapping:
+def _by_class(measured: ColumnMapping, lineages: list[Lineage]) -> ColumnMapping:
     "What the classes of the steps let us conclude from the values `measured`."
-    shapes = np.array([trail.shape for trail in trails], dtype=np.int64)
-    plain = all(trail.shape == Shape.SAME and not trail.stops for trail in trails)
+    shapes = np.array([lineage.shape for lineage in lineages], dtype=np.int64)
+    plain = all(lineage.shape == Shape.SAME and not lineage.breakpoints for lineage in lineages)
     if plain and len(measured.lows) and (measured.table == measured.values[:, None]).all():
         return _itself(measured.outputs)
     return replace(measured.only(_as_promised(measured, shapes)), straight=shapes != Shape.MONOTONE)
@@ -228,24 +236,27 @@ def mappings_of(
 ) -> tuple[list[ColumnMapping], Floats]:
     "Each feature's mapping, and the estimator's columns for the first row."
     every, fixed = (
-        preprocessing.trails(features.schema, sample[0]),
+        preprocessing.lineages(features.schema, sample[0]),
         preprocessing(features.schema, sample[:1])[0],
     )
     if len(every) != len(fixed):
         raise NotCovered("the Pipeline's columns couldn't be traced")
-    owners = np.array([-1 if trail.feature is None else trail.feature for trail in every])
+    owners = np.array([-1 if lineage.feature is None else lineage.feature for lineage in every])
     outputs: dict[int, Ints] = {j: np.flatnonzero(owners == j) for j in range(len(features.each))}
-    trails = {j: [every[i] for i in outputs[j]] for j in outputs}
+    lineages = {j: [every[i] for i in outputs[j]] for j in outputs}
     prober, mappings = prober_of(preprocessing, features, sample, outputs), {}
     for j, feature in enumerate(features.each):
         bare = isinstance(feature.column, Numbers) and not preprocessing.transformers
         mappings[j] = _itself(outputs[j]) if bare else _nothing(outputs[j])
-    changed = {j: trails[j] for j in trails if not mappings[j].unchanged}
-    stops = {j: list(dict.fromkeys(stop for trail in trails[j] for stop in trail.stops)) for j in changed}
-    pieces = _pieces(preprocessing, prober, features, stops)
-    pieces = {j: _thinned(features.each[j], pieces[j], sample[:, j], stops[j]) for j in pieces}
-    shaped = {j: pieces[j] for j in pieces if all(trail.shape != Shape.UNKNOWN for trail in trails[j])}
-    mappings |= {j: _by_class(found, trails[j]) for j, found in _measure(prober, features, shaped).items()}
+    changed = {j: lineages[j] for j in lineages if not mappings[j].unchanged}
+    breakpoints = {
+        j: list(dict.fromkeys(point for lineage in lineages[j] for point in lineage.breakpoints))
+        for j in changed
+    }
+    pieces = _pieces(preprocessing, prober, features, breakpoints)
+    pieces = {j: _thinned(features.each[j], pieces[j], sample[:, j], breakpoints[j]) for j in pieces}
+    shaped = {j: pieces[j] for j in pieces if all(lineage.shape != Shape.UNKNOWN for lineage in lineages[j])}
+    mappings |= {j: _by_class(found, lineages[j]) for j, found in _measure(prober, features, shaped).items()}
     gaps, wanted = _gaps(prober, features, changed), {}
     for j, feature in enumerate(features.each):
         mapping = mappings[j]
@@ -255,7 +266,7 @@ def mappings_of(
             mapping = mapping.only(usable(feature, mapping) | (mapping.lows == mapping.highs))
         mappings[j] = mapping
         if not mapping.unchanged:
-            values = _reachable(feature, sample[:, j], stops.get(j, []))
+            values = _reachable(feature, sample[:, j], breakpoints.get(j, []))
             values = values[piece_of(*pieces[j], values) >= 0] if j in pieces else values
             if len(values := values[~mapping.knows(feature.column, values)]):
                 wanted[j] = values

@@ -16,12 +16,12 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from ..._util.arrays import Floats, Ints, chunks, rows_in_budget
-from ..compiled.parsed import NotCovered, trained_categories
-from ..introspection import is_stock, unwrap
+from ..compiled.parsed import NotCovered
+from ..introspection import unwrap
 from ..model import Model
 from .steps import Route
-from .tracing import Trail, trace
-from .tracing import plain_steps as plain_steps
+from .tracing import Lineage, trace
+from ..registry import backend_of
 from ...table.libraries import as_pandas
 from ...table.schema import Schema
 
@@ -74,10 +74,10 @@ class Preprocessing:
             data.tocsr()[:, columns].toarray() if issparse(data) else data[:, columns], np.float64
         )
 
-    def trails(self, schema: Schema, row: Floats) -> list[Trail]:
+    def lineages(self, schema: Schema, row: Floats) -> list[Lineage]:
         "Where each of the estimator's columns comes from, or `NotCovered`."
-        trails = [Trail(schema.positions[name]) for name in self.model.columns or schema.header]
-        return trace(self.transformers, trails, Route(self.model.inputs(schema.frame(row[None]))))
+        lineages = [Lineage(schema.positions[name]) for name in self.model.columns or schema.header]
+        return trace(self.transformers, lineages, Route(self.model.inputs(schema.frame(row[None]))))
 
 
 def preprocessing_of(
@@ -87,10 +87,10 @@ def preprocessing_of(
 ) -> Preprocessing:
     if transformers is None:
         transformers, estimator = unwrap(model.estimator)
-    transformers = list(transformers)
-    if getattr(estimator, "_preprocessor", None) is not None:  # histogram boosting's own category encoder
-        transformers.append(estimator._preprocessor)
-    return Preprocessing(model, transformers, trained_categories(estimator) if is_stock(estimator) else None)
+    backend = backend_of(estimator)
+    return Preprocessing(
+        model, [*transformers, *backend.own_steps(estimator)], backend.trained_categories(estimator)
+    )
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/03_pipeline.ipynb #49254d3a
 REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError)

@@ -27,7 +27,7 @@ from ..compiled.parsed import NotCovered
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/01_steps.ipynb #e94b145e
 class Shape(IntEnum):
-    "How an output follows its input between two edges."
+    "How an output follows its input between two edges: `SAME`, `STRAIGHT`, `MONOTONE`, `CONSTANT` or `UNKNOWN`."
 
     SAME = 0
     STRAIGHT = 1
@@ -50,14 +50,30 @@ class Gaps(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Action:
-    "How one output column of a step depends on its input."
+    """How one output column of a step depends on its input.
 
-    source: int | None  # The input's position, or `None` if the output never changes
+    Attributes
+    ----------
+    source
+        The input's position, or `None` if the output never changes.
+    shape
+        How the output follows it between two edges. Claim only what the step's class guarantees.
+    edges
+        The input values at which the behaviour may change. An edge may differ from both its sides.
+    accepts
+        Which of some values the step takes, if not all. It may change only at edges.
+    gaps
+        What the step does with a missing value.
+    encodes
+        Whether the edges are an encoder's categories.
+    """
+
+    source: int | None
     shape: Shape = Shape.SAME
-    edges: Floats = field(default_factory=lambda: np.empty(0))  # An edge may differ from both of its sides
-    accepts: Callable[[Floats], Flags] | None = None  # Changes only at edges. `None` accepts any number
+    edges: Floats = field(default_factory=lambda: np.empty(0))
+    accepts: Callable[[Floats], Flags] | None = None
     gaps: Gaps = Gaps.PASSED_ON
-    encodes: bool = False  # The edges are an encoder's categories
+    encodes: bool = False
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/01_steps.ipynb #7b8d8486
 NEAR_ZERO = 1e-9  # Negative powers of anything nearer overflow

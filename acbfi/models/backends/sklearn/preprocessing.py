@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
-from ...introspection import is_kind
 from acbfi.models.preprocessing.steps import (
     NEAR_ZERO,
     Action,
@@ -26,6 +25,7 @@ from acbfi.models.preprocessing.steps import (
     not_known,
     numbers_in,
 )
+from ...registry import is_kind
 
 # %% ../../../../nbs/internals/05_models/11_backends/10_sklearn/05_preprocessing.ipynb #09a4048f
 def _scaler(step: Any) -> list[Action]:
