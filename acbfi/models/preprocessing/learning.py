@@ -18,7 +18,7 @@ from ..compiled.parsed import NotCovered
 from .mapping import FAR, ColumnMapping, crossings, next_value, piece_of
 from .pipeline import Preprocessing, Prober
 from .steps import Gaps, Route, Shape
-from .tracing import Breakpoints, Lineage
+from .tracing import Breakpoint, Lineage
 from ...table.columns import Numbers
 from ...table.feature import Feature
 from ...table.features import Features
@@ -81,7 +81,7 @@ def _as_promised(mapping: ColumnMapping, shapes: Ints) -> Flags:
     return ~np.isin(np.arange(len(mapping.lows)), piece[1:][~kept & (piece[1:] == piece[:-1])])
 
 # %% ../../../nbs/internals/05_models/10_preprocessing/05_learning.ipynb #b8789529
-def _accepted(pieces: Pieces, breakpoints: list[Breakpoints], inputs: list[Floats]) -> Pieces:
+def _accepted(pieces: Pieces, breakpoints: list[Breakpoint], inputs: list[Floats]) -> Pieces:
     "The pieces that each of `breakpoints` accepts, given what it gets from each piece."
     kept = np.ones(len(pieces[0]), dtype=bool)
     for point, values in zip(breakpoints, inputs, strict=True):
@@ -90,13 +90,13 @@ def _accepted(pieces: Pieces, breakpoints: list[Breakpoints], inputs: list[Float
     return pieces[0][kept], pieces[1][kept]
 
 
-def _cut_directly(column: Numbers, pieces: Pieces, point: Breakpoints) -> Pieces:
+def _cut_directly(column: Numbers, pieces: Pieces, point: Breakpoint) -> Pieces:
     pieces = _split(column, pieces, _cuts_at(point.action.edges, single=column.storage != np.float64))
     return _accepted(pieces, [point], [pieces[0]])
 
 
 def _cut_behind(
-    prober: Prober, features: Features, pieces: dict[int, Pieces], breakpoints: dict[int, list[Breakpoints]]
+    prober: Prober, features: Features, pieces: dict[int, Pieces], breakpoints: dict[int, list[Breakpoint]]
 ) -> dict[int, Pieces]:
     "The pieces of the features in `breakpoints`, cut at one step's edges. `prober` gives that step's input."
     mappings = _measure(prober, features, {j: pieces[j] for j in breakpoints})
@@ -122,17 +122,17 @@ def _cut_behind(
 
 
 def _pieces(
-    preprocessing: Preprocessing, final: Prober, features: Features, breakpoints: dict[int, list[Breakpoints]]
+    preprocessing: Preprocessing, final: Prober, features: Features, breakpoints: dict[int, list[Breakpoint]]
 ) -> dict[int, Pieces]:
     "The pieces of each numeric feature in `breakpoints`."
     columns = {j: column for j in breakpoints if isinstance(column := features.each[j].column, Numbers)}
     pieces = {j: _whole_range(features.each[j], column) for j, column in columns.items()}
-    by_route: dict[Route, list[tuple[int, Breakpoints]]] = {}
+    by_route: dict[Route, list[tuple[int, Breakpoint]]] = {}
     for j in columns:
         for point in breakpoints[j]:
             by_route.setdefault(point.route, []).append((j, point))
     for route in sorted(by_route, key=lambda route: route.length):
-        behind: dict[int, list[Breakpoints]] = {}
+        behind: dict[int, list[Breakpoint]] = {}
         for j, point in by_route[route]:
             if point.before == Shape.SAME:
                 pieces[j] = _cut_directly(columns[j], pieces[j], point)
@@ -151,7 +151,7 @@ _MOST_LISTED = 20_000
 _MANY_PIECES = 512  # Beyond this, the stretches between an encoder's categories make the trees too large
 
 
-def _reachable(feature: Feature, cells: Floats, breakpoints: list[Breakpoints]) -> Floats:
+def _reachable(feature: Feature, cells: Floats, breakpoints: list[Breakpoint]) -> Floats:
     "The values worth trying one by one."
     column, few = feature.column, () if feature.profile.few is None else feature.profile.few
     seen = np.concatenate([cells[~np.isnan(cells)], few])
@@ -169,7 +169,7 @@ def _reachable(feature: Feature, cells: Floats, breakpoints: list[Breakpoints]) 
     return np.unique(column.nearest(np.concatenate(values)))
 
 
-def _thinned(feature: Feature, pieces: Pieces, cells: Floats, breakpoints: list[Breakpoints]) -> Pieces:
+def _thinned(feature: Feature, pieces: Pieces, cells: Floats, breakpoints: list[Breakpoint]) -> Pieces:
     "For an encoder of many floats, only the pieces that hold a value worth trying."
     whole = isinstance(feature.column, Numbers) and feature.column.whole
     if whole or len(pieces[0]) <= _MANY_PIECES or not any(point.action.encodes for point in breakpoints):
