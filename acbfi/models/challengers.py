@@ -113,8 +113,8 @@ def make_challengers(
         How many to make.
     random_state
         Picks the rows and the seeds.
-    **fit_params
-        For `fit`. Those with an entry for each row, such as weights, are cut down with the rows.
+    fit_params
+        Keywords for `fit`. Those with an entry for each row, such as weights, are cut down with the rows.
 
     Returns
     -------
@@ -130,8 +130,10 @@ def make_challengers(
 
     Examples
     --------
-    >>> challengers = make_challengers(model, X, y, n=5)
-    >>> explainer = Explainer(model, X, domain, desired=0, challengers=challengers)
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> data = datasets.load("diabetes")
+    >>> len(make_challengers(DecisionTreeClassifier(), data.X, data.y, n=3))
+    3
     """
     check_count("n", n)
     frozen = any(backend.is_frozen(model) for backend in inherited_backends(model))
