@@ -33,7 +33,7 @@ def faults(thing):
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_matches_signature(name):
-    if name in ("Beam", "make_challengers", "register_backend") and "Parameters" not in PUBLIC[name].__doc__:
+    if name == "Beam" and "Parameters" not in PUBLIC[name].__doc__:
         pytest.xfail("Its parameters have no section yet.")
     assert not list(faults(DOCUMENTED[name]))
 
