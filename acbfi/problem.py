@@ -34,10 +34,10 @@ from .scm.propagation import Actions, Propagator
 from .scm.scm import SCM
 from .table.background import read_background
 from .table.binding import bind
-from .table.cost import objective_of
+from .table.cost import goes_against, trend_charges
 from .table.features import Features
 from .table.schema import Schema, as_frame
-from .trends import Trends, fit_trends
+from .trends import Effect, Trends, average_effects, fit_trends
 
 # %% ../nbs/internals/07_problem/04_problem.ipynb #3b48bc2c
 @dataclass(frozen=True, eq=False)
@@ -190,7 +190,7 @@ class Problem(Goals):
                 X[cells] if starts is None else starts[np.arange(len(Y))[:, None], cells[1]]
             )
             if trends is not None:
-                cost = objective_of(cost, 0, self.lever_penalty, (pushes * trends[cells] < 0).sum(axis=1))
+                cost += trend_charges(self.lever_penalty, trends[cells], pushes).sum(axis=1)
             if self.max_pushes is not None:
                 cost[(np.abs(pushes) > self.max_pushes[actions.levers]).any(axis=1)] = np.inf
         for rule in self.rules:
@@ -218,20 +218,26 @@ class Problem(Goals):
         score = self.alone().guide(X).score[:, None]
         return np.asarray(self.trends.at(X) * (1.0 * (score < low) - (score > high)))
 
-    def against_trend(self, X: Floats, A: Floats) -> Flags:
-        "Which of these actions go against their lever's trend."
+    def surcharges(self, X: Floats, A: Floats) -> tuple[Floats, Flags]:
+        "Each plan's surcharge, and which of its actions go against their lever's trend."
         if np.isnan(A).all() or (trends := self.trends_at(X)) is None:
-            return np.zeros(A.shape, bool)
-        return np.asarray((A - self.propagator.left_at(X, A, self.schema)) * trends < 0)
+            return np.zeros(len(A)), np.zeros(A.shape, bool)
+        pushes = A - self.propagator.left_at(X, A, self.schema)
+        return trend_charges(self.lever_penalty, trends, pushes).sum(axis=1), goes_against(trends, pushes)
 
-    def fitted_trends(self, which: Iterable[int]) -> Trends:
-        "The trends of the user's model in these features."
-        alone, is_probability = self.alone(), not self.goal.numeric
-        return fit_trends(self.propagator, self.sample, lambda Y: alone.guide(Y).score, is_probability, which)
+    def effects(self, which: Iterable[int]) -> dict[int, Effect]:
+        "The average effect of these features on the user's model."
+        alone = self.alone()
+        return average_effects(self.propagator, self.sample, lambda Y: alone.guide(Y).score, which)
+
+    def with_trends(self) -> "Problem":
+        "This problem, with a charge for going against a lever's trend."
+        effects = self.effects(self.features.levers)
+        return replace(self, trends=fit_trends(effects, len(self.features.each), not self.goal.numeric))
 
     def safeguarded(self, default_tolerance: bool) -> "Problem":
         "This problem with the trends charged for, and perhaps with the tolerance that gives way."
-        guarded = replace(self, trends=self.fitted_trends(self.features.levers))
+        guarded = self.with_trends()
         return replace(guarded, tolerance=DEFAULT_TOLERANCE, gives_way=True) if default_tolerance else guarded
 
     def given_way(self) -> "Problem":
@@ -320,7 +326,7 @@ def _current(problem: Problem) -> "Problem":
         estimators, problem.model_conditions[0].asked, problem.features, problem.sample
     )
     now = replace(problem, conditions=(*models, *problem.conditions[len(models) :]), sample=sample)
-    return now if now.trends is None else replace(now, trends=now.fitted_trends(now.features.levers))
+    return now if now.trends is None else now.with_trends()
 
 # %% ../nbs/internals/07_problem/04_problem.ipynb #8c6f2731
 def _model_conditions(

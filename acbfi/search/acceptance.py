@@ -115,7 +115,7 @@ def _assess_with_people(
 def _take_actions(results: ResultArrays, people: Ints, assessed: Assessment, chosen: Ints) -> None:
     results.after[people], results.acted[people] = assessed.after[chosen], ~np.isnan(assessed.actions[chosen])
     results.cost[people], results.score_after[people] = assessed.cost[chosen], assessed.score[chosen]
-    results.against[people] = assessed.problem.against_trend(
+    results.surcharge[people], results.against[people] = assessed.problem.surcharges(
         assessed.before[chosen], assessed.actions[chosen]
     )
 

@@ -52,6 +52,7 @@ class ResultArrays(NamedTuple):
     diagnosed: Ints  # Rows scored by the diagnosis that guided it
     note: NDArray[np.object_]  # What the message says beyond the rest
     bound: Floats  # A proved lower limit on the objective
+    surcharge: Floats  # For going against trends
     against: Flags  # The actions that go against their lever's trend
     fragile: Flags  # The plan gave way on the safeguard's tolerance
 
@@ -75,9 +76,7 @@ class ResultArrays(NamedTuple):
 
     def objective(self, problem: Problem) -> Floats:
         "Cost plus charges; infinite where the goal isn't met."
-        total = objective_of(
-            self.cost, self.acted.sum(axis=1), problem.lever_penalty, self.against.sum(axis=1)
-        )
+        total = objective_of(self.cost + self.surcharge, self.acted.sum(axis=1), problem.lever_penalty)
         return np.where(self.success, total, np.inf)
 
     def take(self, which: Any) -> "ResultArrays":
@@ -104,6 +103,7 @@ def blank_results(X: Floats) -> ResultArrays:
         diagnosed=np.zeros(n, np.int64),
         note=np.full(n, "", dtype=object),
         bound=np.zeros(n),
+        surcharge=np.zeros(n),
         against=np.zeros(X.shape, bool),
         fragile=np.zeros(n, bool),
     )

@@ -18,7 +18,7 @@ from ...models.model import Verdict
 from ...scm.propagation import Actions
 from .incumbents import Incumbents
 from .neighbourhood import drafts_of, rays_of, steps_to, values_at
-from ...table.cost import objective_of
+from ...table.cost import trend_charges
 
 # %% ../../../nbs/internals/09_search/12_local_search/03_screening.ipynb #dcad516e
 _FIRST_SHARES = np.array([1, 0.45, 0.15])  # Of a ray's length
@@ -33,10 +33,8 @@ def _alone(incumbents: Incumbents, who: Ints, levers: Ints, steps: Ints) -> tupl
     values = values_at(ladders, problem.features.grid, steps)
     plans = drafts_of(levers[:, None], steps[:, None])
     Y, cost = problem.apply(incumbents.X, Actions(who, levers[:, None], values[:, None]))
-    against = (
-        0 if incumbents.trends is None else (values - ladders["now"]) * incumbents.trends[who, levers] < 0
-    )
-    charged = objective_of(cost, 0, problem.lever_penalty, against)
+    trends = 0 if incumbents.trends is None else incumbents.trends[who, levers]
+    charged = cost + trend_charges(problem.lever_penalty, trends, values - ladders["now"])
     verdict, level = incumbents.judge(who, Y)
     allowed = np.isfinite(cost)
     rows: Any = slice(None) if allowed.all() else allowed
