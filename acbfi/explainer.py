@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from ._util.checks import check_count
@@ -26,7 +27,7 @@ from .plans.collection import Plans, labelled_results
 from .plans.labelled import with_labels
 from .plans.plan import Plan
 from .plans.verification import recheck
-from .problem import Problem, build_problem
+from .problem import DEFAULT_TOLERANCE, Problem, build_problem
 from .provenance import Stamp
 from .report.report import Report, load_template, report_variables, schedule_text
 from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
@@ -72,10 +73,14 @@ class Explainer:
         such as `{"affordable": "dti <= 0.4"}`. One that reads a missing value fails.
     tolerance
         The plan must still hold if its numeric actions are overshot, together, by up to this many scales.
-        `math.inf` gives "or more" advice.
+        `math.inf` gives "or more" advice. A number is binding. `None` means 0.25 under `safeguards`, which
+        gives way for someone who would otherwise have no plan, and 0 without them.
     plausibility
         A share between 0 and 1. The result may be no more unusual than this share of the background's most
         unusual rows, or than the person is now.
+    safeguards
+        Whether the default search's advice follows the model's trend in each lever, and forgives an overshoot.
+        `False` gives the bare optimum. `what_if`, `verify` and the paper's methods are the same either way.
 
     Attributes
     ----------
@@ -112,13 +117,16 @@ class Explainer:
         random_state: int = 0,
         challengers: Sequence[Any] = (),
         policy: Mapping[str, str] | None = None,
-        tolerance: float = 0,
+        tolerance: float | None = None,
         plausibility: float | None = None,
+        safeguards: bool = True,
     ) -> None:
         if domain is not None and not isinstance(domain, Domain):
             raise TypeError(f"domain must be a Domain, not {type(domain).__name__}.")
         if not isinstance(challengers, list | tuple):
             raise TypeError("challengers must be a list of fitted models.")
+        if not isinstance(safeguards, bool | np.bool_):
+            raise TypeError(f"safeguards must be True or False, not {safeguards!r}.")
         self.model, self.challengers, self.domain = model, tuple(challengers), domain or Domain()
         problem, self.scm = build_problem(
             [model, *challengers],
@@ -129,20 +137,33 @@ class Explainer:
             lever_penalty,
             random_state,
             policy,
-            tolerance,
+            0 if tolerance is None else tolerance,
             plausibility,
         )
         self._stamp = Stamp(problem, self.domain)
-        self._policy = dict(policy or {})
+        self._policy, self._safeguards, self._default_tolerance = (
+            dict(policy or {}),
+            bool(safeguards),
+            tolerance is None,
+        )
+        self._guarded: tuple[Problem, Problem] | None = None  # A problem, and the same with the safeguards
         self._plausibility = None if plausibility is None else float(plausibility)
 
     @property
     def features(self) -> pd.DataFrame:
         """Each feature's kind, role, bounds, step and scale, as a DataFrame.
 
-        Its column `assumed` says which of them came from the data and not from you.
+        Its column `assumed` says which of them came from the data and not from you. Under `safeguards`,
+        `trend` says which way of moving each lever helps, on average, by the model.
+        For a goal with two ends, it is the way that raises the score.
         """
-        return self._problem.features.table()
+        table, problem = self._problem.features.table(), self._for_default_search()
+        if problem.trends is not None:
+            features, toward = problem.features, -1 if problem.goal.interval[0] == -math.inf else 1
+            ordered = [j for j in features.levers if features.each[j].ranked]
+            trends = {j: problem.trends.describe(features, j, toward) for j in ordered}
+            table.insert(3, "trend", [trends.get(j) for j in range(len(table))])
+        return table
 
     def diagnose(self, row: Any, reference: int | pd.DataFrame = REFERENCES) -> Diagnosis:
         """Why the model scores `row` as it does.
@@ -562,6 +583,15 @@ class Explainer:
             self._stamp = Stamp(problem, self.domain)
         return problem
 
+    def _for_default_search(self) -> Problem:
+        "The problem with any safeguards. The trends are fitted when they are first needed."
+        problem, guarded = self._stamp.problem, self._guarded
+        if not self._safeguards:
+            return problem
+        if guarded is None or guarded[0] is not problem:
+            guarded = self._guarded = problem, problem.safeguarded(self._default_tolerance)
+        return guarded[1]
+
     def _settings(self, problem: Problem, method: str = "auto", **limits: Any) -> Settings:
         return Settings(
             problem.goal,
@@ -571,6 +601,7 @@ class Explainer:
             problem.random_state,
             len(self.challengers),
             tolerance=problem.tolerance,
+            safeguards=problem.trends is not None,
             plausibility=self._plausibility,
             policy=self._policy,
             labels=problem.features.words.labels,
@@ -583,7 +614,8 @@ class Explainer:
     ) -> tuple[Problem, Settings]:
         "The problem for one call, and the record of how it was set. Reading the `rows` has just checked the models."
         self.domain.check_roles_stated()
-        problem, exclude = self._stamp.problem.with_schema(rows.schema), as_tuple("exclude", exclude)
+        problem = self._for_default_search() if search is None else self._stamp.problem
+        problem, exclude = problem.with_schema(rows.schema), as_tuple("exclude", exclude)
         if exclude or levers is not None:
             problem = problem.limited(exclude, {} if levers is None else levers)
         if search is not None and not search.graph:
@@ -622,6 +654,9 @@ class Explainer:
         if problem.tolerance:
             room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
             lines.append(f"Tolerance: a plan still holds if its actions are overshot by {room}.")
+        if self._safeguards:
+            overshoot = f", and forgive an overshoot of {DEFAULT_TOLERANCE} scales" * self._default_tolerance
+            lines.append(f"Safeguards: where they can, plans follow each lever's trend{overshoot}.")
         if self._plausibility is not None:
             lines.append(
                 f"Plausibility: no plan leads into the most unusual {100 * self._plausibility:g}% of the background."

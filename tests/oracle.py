@@ -133,8 +133,17 @@ class World:
             no_worse = no_worse | np.all(np.array(rises) <= 1e-9, axis=0)
         return holds | no_worse & same([*{cause for name in gaps for cause in self.causes(name)}])
 
-    def play(self, row, plans):
-        """The rows that `plans` (dicts of actions) lead to, and their costs."""
+    def surcharge(self, name, trend, start, end):
+        """In lever penalties: four against a trend, and otherwise two if it is weak or unclear."""
+        way, clarity = trend
+        if name in self.ranks:
+            start, end = (each.astype(object).map(self.ranks[name].index) for each in (start, end))
+        change = (end - start).astype(float).fillna(0).to_numpy()
+        against = (way * change < 0) & (clarity != "unclear")
+        return np.where(against, 4, 2 * ((change != 0) & (clarity != "clear") & (way != 0)))
+
+    def play(self, row, plans, trends=(), penalty=0):
+        """The rows that `plans` (dicts of actions) lead to, and their costs, with any charges for `trends`."""
         old = row.loc[row.index.repeat(len(plans))].reset_index(drop=True)
         new, cost = old.copy(), np.zeros(len(plans))
         for name in [*(name for name in self.X if name not in self.parents), *self.parents]:
@@ -144,6 +153,8 @@ class World:
                 natural, cost = natural.fillna(now), np.where(defined, cost, np.inf)
             final = pd.Series([plan.get(name, value) for plan, value in zip(plans, natural, strict=True)])
             cost += self.price(name, now, natural) + self.price(name, natural, final)
+            if name in trends:
+                cost += penalty * self.surcharge(name, trends[name], natural, final)
             if name in self.parents and name in self.direction:
                 cost = np.where(self.direction[name] * (final - natural) < 0, np.inf, cost)
             new[name] = final.astype(self.X[name].dtype)
@@ -166,9 +177,9 @@ class World:
             for values in itertools.product(*(options[name] for name in names))
         ]
 
-    def best(self, row, meets, max_levers, penalty):
+    def best(self, row, meets, max_levers, penalty, trends=()):
         """The least cost plus penalty of any plan that `meets` accepts; infinite if there is none."""
         plans = self.plans(row, max_levers)
-        rows, cost = self.play(row, plans)
+        rows, cost = self.play(row, plans, trends, penalty)
         accepted = meets(rows) & self.passes_policy(row, rows)
         return np.min(cost + penalty * np.array(list(map(len, plans))), where=accepted, initial=np.inf)

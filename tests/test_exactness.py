@@ -132,7 +132,7 @@ def make_case(family, seed):
         goal = {"desired": int(rng.integers(2)), "threshold": float(rng.choice([0.3, 0.5, 0.75, 5 / 6, 1]))}
         holds = lambda m, rows: m.predict_proba(rows)[:, goal["desired"]] >= np.float64(goal["threshold"])  # noqa: E731
     settings = {"max_levers": int(rng.integers(1, 4)), "lever_penalty": float(rng.choice([0, 0.1, 0.5]))}
-    explainer = Explainer(model, X, domain, **goal, **settings, challengers=models[1:])
+    explainer = Explainer(model, X, domain, **goal, **settings, challengers=models[1:], safeguards=False)
     return world, explainer, lambda rows: np.all([holds(m, rows) for m in models], axis=0), settings
 
 
@@ -146,7 +146,7 @@ def test_auto_equals_brute_force(family, seed):
 
 
 def check_against_brute_force(
-    world, explainer, meets, max_levers, penalty, people=4, as_stored=lambda rows: rows
+    world, explainer, meets, max_levers, penalty, people=4, as_stored=lambda rows: rows, trends=lambda row: {}
 ):
     """The exact search, with no help from the others, gives the oracle's status and objective."""
     assert "Search: exact" in repr(explainer)
@@ -160,16 +160,21 @@ def check_against_brute_force(
     assert [plan.bound for plan in traced] == pytest.approx([plan.bound for plan in plans], abs=1e-7)
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
-        best = world.best(row, lambda rows: meets(as_stored(rows)), max_levers, penalty)
+        best = world.best(row, lambda rows: meets(as_stored(rows)), max_levers, penalty, trends(row))
         met = meets(as_stored(row))[0] and world.passes_policy(row, row)[0]
         if penalty and best == 0 and not met:  # on a knot, the model's own last digit depends on its batch
             continue
         assert plan.status == ("already_met" if met else "optimal" if best < np.inf else "infeasible"), i
         assert plan.bound == pytest.approx(best, abs=1e-7)
         if plan.success:
-            assert plan.cost + penalty * len(plan.actions) == pytest.approx(best, abs=1e-7)
-            assert meets(plan.counterfactual)[0]
             actions = {name: value for name, value in plan.actions.items() if name in as_stored(row)}
+            charged = (
+                world.play(row, [actions], trends(row), penalty)[1] - world.play(row, [actions])[1]
+                if trends(row)
+                else [0]
+            )
+            assert plan.cost + charged[0] + penalty * len(plan.actions) == pytest.approx(best, abs=1e-7)
+            assert meets(plan.counterfactual)[0]
             assert all(value in world.options(name, row[name].iloc[0]) for name, value in actions.items())
 
 

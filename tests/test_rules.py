@@ -93,7 +93,7 @@ def test_everything_together_equals_brute_force(family, seed):
     X = as_stored(world.X)
     model, goal, meets = FAMILIES[family](rng, X, y, ["job", "grade"] if categories else [])
     settings = {"max_levers": int(rng.integers(1, 4)), "lever_penalty": float(rng.choice([0, 0.1, 0.5]))}
-    explainer = Explainer(model, X, domain, **goal, **settings, policy=policy)
+    explainer = Explainer(model, X, domain, **goal, **settings, policy=policy, safeguards=False)
     check_against_brute_force(world, explainer, meets, *settings.values(), people=3, as_stored=as_stored)
 
 
