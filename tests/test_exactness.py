@@ -1,6 +1,7 @@
 """On random small problems, `auto` equals brute force through the real model, and no plan breaks a rule."""
 
 import os
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -169,7 +170,8 @@ def check_against_brute_force(
         if plan.success:
             actions = {name: value for name, value in plan.actions.items() if name in as_stored(row)}
             charged = (
-                world.play(row, [actions], trends(row), penalty)[1] - world.play(row, [actions])[1]
+                replace(world, rules=[]).play(row, [actions], trends(row), penalty)[1]
+                - replace(world, rules=[]).play(row, [actions])[1]
                 if trends(row)
                 else [0]
             )

@@ -157,6 +157,11 @@ class Plan:
         ]
 
     @property
+    def cautions(self) -> list[str]:
+        "A sentence for each safeguard that the plan doesn't keep: a lever's trend, or room to overshoot."
+        return PlanWording(self._labelled).cautions
+
+    @property
     def message(self) -> str:
         "The plan in plain sentences, or why there is none."
         return PlanWording(self._labelled).message(self._promised_rooms())

@@ -86,6 +86,20 @@ def action_phrase(words: Words, change: Change, room: Room | None = None) -> str
     return f"{change.verb} {words.name(change.feature)} {move}"
 
 
+_NO_ROOM = "This plan leaves little room: it can stop working if you overshoot its amounts, even slightly."
+
+
+def _against_the_trend(words: Words, change: Change) -> str:
+    doing = {"raise": "Raising", "lower": "Lowering", "change": "Changing", "hold": "Holding"}[change.verb]
+    other = {"raise": "lowering it", "lower": "raising it", "hold": "letting it move"}.get(
+        change.verb, "the other way"
+    )
+    return (
+        f"{doing} {words.name(change.feature)} goes against the model's trend: from where it is now, {other} is what "
+        "helps on average. Check that this step makes sense before taking it."
+    )
+
+
 def effect_phrase(words: Words, change: Change) -> str:
     '"monthly payment from $664 to $485".'
     old, new = words.change(change.feature, change.before, change.after)
@@ -149,9 +163,18 @@ class PlanWording:
     @property
     def penalty_clause(self) -> str:
         "What a claim that no plan is cheaper has to add."
-        return (
-            ", once a fixed charge for each action is added" if self.labelled.settings.lever_penalty else ""
-        )
+        settings = self.labelled.settings
+        if settings.safeguards:
+            charge = " and a fixed charge for each action" if settings.lever_penalty else ""
+            return f", once the safeguards{charge} are counted"
+        return ", once a fixed charge for each action is added" if settings.lever_penalty else ""
+
+    @property
+    def cautions(self) -> list[str]:
+        "A sentence for each safeguard that the plan doesn't keep."
+        results = self.labelled.results
+        cautions = [_against_the_trend(self.words, change) for change in self._changes(results.against[0])]
+        return cautions + [_NO_ROOM] * bool(results.fragile[0])
 
     def _verdict_phrases(self) -> list[str]:
         results, settings = self.labelled.results, self.labelled.settings
@@ -169,7 +192,9 @@ class PlanWording:
         if status == Status.found:
             least = _ROUNDING_DOWN.create_decimal(repr(float(results.bound[0])))
             total = "a cost, with a fixed charge for each action," if settings.lever_penalty else "a cost"
-            limit = [f"no allowed plan has {total} below {least.normalize():f}"] if least > 0 else []
+            total = "a cost, with its charges," if settings.safeguards else total
+            plans = "plan that keeps the safeguards" if settings.safeguards else "plan"
+            limit = [f"no allowed {plans} has {total} below {least.normalize():f}"] if least > 0 else []
             return [moves, "that meets the goal", *limit]
         if status == Status.infeasible:
             return [now, self.goal_phrase, f"{no_plan} meets the goal"]
@@ -180,7 +205,9 @@ class PlanWording:
     def verdict(self) -> str:
         "What the plan achieves and what is proved of it, or why there is none."
         return " ".join(
-            filter(None, [*map(sentence, self._verdict_phrases()), self.labelled.results.note[0]])
+            filter(
+                None, [*map(sentence, self._verdict_phrases()), *self.cautions, self.labelled.results.note[0]]
+            )
         )
 
     def message(self, rooms: Mapping[Name, Room]) -> str:
@@ -189,7 +216,8 @@ class PlanWording:
             phrases.append(joined(steps))
         if effects := [effect_phrase(self.words, change) for change in self.downstream]:
             phrases.append(f"that is expected to move {joined(effects)}")
-        if steps and settings.tolerance and not rooms and self.labelled.results.success[0]:
+        results = self.labelled.results
+        if steps and settings.tolerance and not rooms and results.success[0] and not results.fragile[0]:
             much = "any amount" if math.isinf(settings.tolerance) else "a margin"
             phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")
         return " ".join([*map(sentence, phrases), self.verdict()])
