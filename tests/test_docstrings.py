@@ -33,8 +33,6 @@ def faults(thing):
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_matches_signature(name):
-    if name == "Beam" and "Parameters" not in PUBLIC[name].__doc__:
-        pytest.xfail("Its parameters have no section yet.")
     assert not list(faults(DOCUMENTED[name]))
 
 

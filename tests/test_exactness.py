@@ -186,7 +186,11 @@ def check_against_brute_force(
 def test_beam_plans_hold_and_follow_the_rules(method, seed):
     world, explainer, meets, settings = make_case(list(FAMILIES)[seed % len(FAMILIES)], seed)
     rows = world.X.head(12)
-    for i, plan in enumerate(explainer.prescribe_many(rows, method)):
+    plans = explainer.prescribe_many(rows, method)
+    # The beam may miss a plan, but not everybody's.
+    if sum(plan.status == "optimal" for plan in explainer.prescribe_many(rows)) >= 3:
+        assert any(plan.status == "found" for plan in plans)
+    for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
         assert plan.success == meets(plan.counterfactual)[0]
         assert len(plan.actions) <= settings["max_levers"]

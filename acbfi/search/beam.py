@@ -24,14 +24,35 @@ def _scaled(values: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Beam:
-    "The paper's search."
+    """The paper's search. Pass one as `method`, to change its settings.
 
-    interactions: bool = True  # Use C_G4. Without it, main effects alone choose and order the levers
-    prune: bool = True  # Search the target set only
-    order: bool = True  # Extend by priority, and not in column order
-    graph: bool = True  # Propagate through the SCM
+    Parameters
+    ----------
+    interactions
+        Whether to use C_G4. Without it, main effects alone choose and order the levers.
+    prune
+        Whether to search only the target set.
+    order
+        Whether to extend by priority, and not in column order.
+    graph
+        Whether to propagate through the SCM.
+    width
+        How many unfinished branches go on to the next round, at least 1.
+    budget
+        The most rows that the search may score, apart from its diagnosis.
+
+    Raises
+    ------
+    ValueError
+        If `width` or `budget` isn't a whole number of at least 1.
+    """
+
+    interactions: bool = True
+    prune: bool = True
+    order: bool = True
+    graph: bool = True
     width: int = 5
-    budget: int = 500  # Model evaluations
+    budget: int = 500
 
     def __post_init__(self) -> None:
         for name, value in (("width", self.width), ("budget", self.budget)):
