@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from ._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
-from ._util.checks import check_count
-from ._util.names import Name, as_tuple, plain
+from ._util.checks import as_tuple, check_count
+from ._util.text import Name, plain
 from .domain.domain import Domain
 from .models.goal import goal_of
 from .models.model import ROWS_PER_CALL, Model, judge_rows, probe_rows, why_refused

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ._util.checks import check_count
-from ._util.names import Name, as_tuple
-from ._util.text import brief, counted, html
+from ._util.checks import as_tuple, check_count
+from ._util.text import Name, brief, counted, html
 from .diagnosis.person import REFERENCES, Diagnosis, diagnose
 from .diagnosis.population import Population, diagnose_all
 from .domain.domain import Domain

@@ -16,7 +16,7 @@ import numpy as np
 
 from ._util.arrays import Flags, Floats, Ints
 from ._util.checks import check_amount, check_count, is_whole
-from ._util.names import Name
+from ._util.text import Name
 from .conditions import Challenger, Condition, ModelCondition, Policy, flag_banned, together
 from .conditions.plausibility import plausibility_of
 from .conditions.rules import Bound, Rule, bounds_on_identities

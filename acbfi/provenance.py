@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from ._util.json_values import encode
+from ._util.storage import encode
 from .domain.domain import Domain
 from acbfi.models.fingerprint import (
     Identity,

@@ -16,8 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ._util.arrays import Floats
-from ._util.names import Name
-from ._util.text import brief, counted, html, joined
+from ._util.text import Name, brief, counted, html, joined
 from .conditions import Policy
 from .domain.lever import Lever
 from .expressions.terms import operation, reading

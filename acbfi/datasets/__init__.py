@@ -12,7 +12,8 @@ from importlib.resources import files
 
 import pandas as pd
 
-from .._util.names import Name, unknown
+from .._util.checks import unknown
+from .._util.text import Name
 from .loan_records import COLUMNS, read_loans
 from .synthetic_loans import TRUTH, draw_loans
 from ..domain.domain import Domain

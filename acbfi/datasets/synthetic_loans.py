@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.special import expit
 
 from .._util.checks import is_whole
-from .._util.names import Name
+from .._util.text import Name
 
 # %% ../../nbs/internals/14_datasets/02_synthetic_loans.ipynb #4aaee887
 def _dti(parents: pd.DataFrame) -> pd.Series:

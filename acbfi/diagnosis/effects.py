@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
-from .._util.strata import STRATA, Strata, strata_of
+from .._util.arrays import STRATA, Flags, Floats, Ints, Strata, chunks, rows_in_budget, strata_of
 from ..models.model import ROWS_PER_CALL
 from ..problem import Problem
 from ..scm.propagation import Actions

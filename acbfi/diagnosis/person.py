@@ -15,8 +15,7 @@ import pandas as pd
 
 from .._util.arrays import Floats
 from .._util.checks import check_count, is_whole
-from .._util.names import Name
-from .._util.text import html, joined, sentence
+from .._util.text import Name, html, joined, sentence
 from .effects import SCREEN_PAST, Effects, effects_of, targets, with_stratified_main_effects
 from .reasons import Reason, Reasons, helpful_directions, noise_level, reason_frame, reasons_of
 from ..domain.labels import Words

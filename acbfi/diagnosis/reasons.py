@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Flags, Floats
-from .._util.names import Name
-from .._util.text import joined
+from .._util.text import Name, joined
 from ..conditions import Policy
 from .effects import Effects, scores_after
 from ..problem import Problem

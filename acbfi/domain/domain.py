@@ -15,7 +15,8 @@ from itertools import combinations
 from numbers import Real
 from typing import Any, ClassVar, Self
 
-from .._util.names import Name, as_tuple, listing, plain
+from .._util.checks import as_tuple
+from .._util.text import Name, listing, plain
 from .elicit import elicit_domain
 from .file import read_domain, write_domain
 from .labels import Label

@@ -11,7 +11,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from .._util.names import Name, listing, plain, unknown
+from .._util.checks import unknown
+from .._util.text import Name, listing, plain
 from .file import check_keys, read_graph
 
 # %% ../../nbs/internals/03_domain/04_elicit.ipynb #534c6a1e

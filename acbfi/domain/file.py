@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from .._util.checks import check_version
-from .._util.files import write_atomically
-from .._util.names import Name, listing, plain, unknown
+from .._util.checks import check_version, unknown
+from .._util.storage import write_atomically
+from .._util.text import Name, listing, plain
 from .labels import Label
 from .lever import Lever
 

@@ -15,8 +15,7 @@ from decimal import Decimal
 from typing import Any, ClassVar, Protocol
 
 from .._util.checks import is_whole
-from .._util.names import Name, plain
-from .._util.text import brief, in_full
+from .._util.text import Name, brief, in_full, plain
 
 # %% ../../nbs/internals/03_domain/02_labels.ipynb #0db3cfc5
 _FORMAT = re.compile(r"(?P<sign>\+?)(?P<commas>,?)(?:\.(?P<precision>1?[0-9])(?!d))?(?P<kind>[fdeg%]?)")

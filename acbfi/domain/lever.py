@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Literal
 
-from .._util.checks import check_amount
-from .._util.names import Name, as_tuple, listing, plain
+from .._util.checks import as_tuple, check_amount
+from .._util.text import Name, listing, plain
 
 # %% ../../nbs/internals/03_domain/01_lever.ipynb #4d831442
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import as_tuple, unknown
+from .._util.checks import as_tuple, unknown
 from .metrics import diagnosed_targets, measure
 from ..explainer import Explainer
 from ..plans.collection import Plans

@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._util.checks import is_whole
-from .._util.names import unknown
+from .._util.checks import is_whole, unknown
 from .terms import Term
 
 # %% ../../nbs/internals/02_expressions/02_parsing.ipynb #52c7e15f

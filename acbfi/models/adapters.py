@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import plain
+from .._util.text import plain
 
 # %% ../../nbs/internals/05_models/11_backends/00_adapters.ipynb #343f8221
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ __all__ = ['Sources', 'encoded_as_categories']
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .._util.names import Name
+from .._util.text import Name
 from .introspection import composite_of
 from .registry import Child, first_answer
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Floats
-from .._util.names import plain
+from .._util.text import plain
 from ..domain.labels import Words
 
 # %% ../../nbs/internals/05_models/01_goal.ipynb #1ff617d1

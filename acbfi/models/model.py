@@ -21,7 +21,7 @@ from scipy import sparse
 from scipy.special import expit
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
-from .._util.names import Name
+from .._util.text import Name
 from .goal import Goal
 from .introspection import parts_of, unwrap
 from .registry import is_kind, is_stock

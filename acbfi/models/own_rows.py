@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, Ints
-from .._util.names import Name, listing
+from .._util.text import Name, listing
 from .goal import Goal
 from .introspection import parts_of, unwrap
 from .model import FORM, Form, Model

@@ -15,7 +15,7 @@ from enum import IntEnum
 from functools import cache, lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
-from .._util.names import Name
+from .._util.text import Name
 from .adapters import Adapter
 from .compiled.outputs import Outputs, Source
 from .compiled.parsed import NotCovered

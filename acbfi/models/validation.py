@@ -18,7 +18,8 @@ import pandas as pd
 from scipy.special import expit
 
 from .._util.arrays import Floats
-from .._util.names import Name, listing, plain, unknown
+from .._util.checks import unknown
+from .._util.text import Name, listing, plain
 from .adapters import Adapter, OutlierDetector, Unlabelled
 from .goal import Goal, goal_of
 from .introspection import composite_of, has_replaced_method, parts_of, scores_row_by_row, unwrap

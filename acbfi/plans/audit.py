@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._util.names import listing, unknown
-from .._util.text import brief, html
+from .._util.checks import unknown
+from .._util.text import brief, html, listing
 from ..domain.labels import Words
 from .labelled import LabelledResults
 from ..search.results import Status

@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import Name
-from .._util.text import html, joined, sentence
+from .._util.text import Name, html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
 from .labelled import LabelledResults
 from .ranges import Ranges, ranges_of, score_alone

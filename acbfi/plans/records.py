@@ -21,8 +21,7 @@ import pandas as pd
 
 from .._util.arrays import Floats, chunks, rows_in_budget
 from .._util.checks import check_version, is_whole
-from .._util.files import write_atomically
-from acbfi._util.json_values import (
+from acbfi._util.storage import (
     as_index,
     check_depth,
     decode,
@@ -31,8 +30,9 @@ from acbfi._util.json_values import (
     encode,
     encode_dtype,
     loads,
+    write_atomically,
 )
-from .._util.names import Name
+from .._util.text import Name
 from ..domain.labels import Label
 from ..domain.lever import Lever
 from ..models.fingerprint import Identity

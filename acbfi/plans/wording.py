@@ -18,8 +18,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Flags
-from .._util.names import Name
-from .._util.text import brief, counted, joined, sentence
+from .._util.text import Name, brief, counted, joined, sentence
 from ..domain.labels import Words
 from .labelled import LabelledResults
 from ..search.results import Status

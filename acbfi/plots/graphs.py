@@ -22,8 +22,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
-from .._util.names import Name
-from .._util.text import counted
+from .._util.text import Name, counted
 from ..domain.domain import Domain
 from ..domain.labels import Words
 from ..explainer import Explainer

@@ -17,8 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from .._util.arrays import Floats
-from .._util.names import Name, as_tuple
-from .._util.text import brief, capitalised, counted
+from .._util.checks import as_tuple
+from .._util.text import Name, brief, capitalised, counted
 from ..domain.labels import Label
 from ..plans.plan import Plan
 from acbfi.plots.canvas import (

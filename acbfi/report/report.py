@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._util.files import write_atomically
+from .._util.storage import write_atomically
 from .._util.text import capitalised, counted, sentence
 from ..diagnosis.person import Diagnosis
 from ..plans.collection import labelled_results

@@ -15,8 +15,7 @@ import pandas as pd
 
 from .._util.arrays import Floats
 from .._util.checks import is_whole
-from .._util.names import Name
-from .._util.text import counted, html, joined, sentence
+from .._util.text import Name, counted, html, joined, sentence
 from ..plans.collection import Plans
 from ..plans.labelled import with_labels
 from ..plans.plan import Plan

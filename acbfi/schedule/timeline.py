@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Flags, Floats
-from .._util.names import Name
+from .._util.text import Name
 from ..domain.lever import Lever
 from ..expressions.programs import bounds, compile_terms
 from ..problem import Problem

@@ -16,8 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Flags, Floats
-from .._util.names import Name
-from .._util.text import counted, html
+from .._util.text import Name, counted, html
 from ..domain.labels import Words
 from .forms import design_of
 from .mechanisms import fit_mechanism

@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.special import expit
 
 from .._util.arrays import Floats, rows_in_budget
-from .._util.names import Name, listing, plain
+from .._util.text import Name, listing, plain
 from ..domain.domain import Domain, causal_order
 from ..expressions.terms import Term
 from ..models.backends import read_estimator

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import Name
+from .._util.text import Name
 from ..domain.domain import Domain
 from ..domain.lever import Lever
 from .graph_check import GraphCheck, check_graph

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
-from .._util.names import Name
-from .._util.text import joined
+from .._util.text import Name, joined
 from ..conditions import Condition, together
 from ..models.model import Verdict, any_refused, why_refused
 from ..problem import Problem

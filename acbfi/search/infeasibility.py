@@ -15,8 +15,7 @@ import numpy as np
 
 from .._util.arrays import Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import count_upto, kernel
-from .._util.names import listing
-from .._util.text import brief, joined
+from .._util.text import brief, joined, listing
 from ..conditions import together
 from ..domain.lever import Lever
 from ..models.model import Verdict

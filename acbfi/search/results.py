@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Flags, Floats, Ints
-from .._util.names import Name
+from .._util.text import Name
 from ..domain.labels import Label
 from ..domain.lever import Lever
 from ..models.goal import Goal

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints, chunks, rows_in_budget
-from .._util.names import unknown
+from .._util.checks import unknown
 from ..diagnosis.effects import batch_size
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem

@@ -20,9 +20,8 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.files import write_atomically
-from .._util.names import Name
-from .._util.text import brief, counted, html, in_full
+from .._util.storage import write_atomically
+from .._util.text import Name, brief, counted, html, in_full
 from ..domain.domain import Domain
 from ..domain.lever import Lever
 from ..expressions.parsing import parse_expression

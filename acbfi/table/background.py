@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, Ints
-from .._util.names import Name
+from .._util.text import Name
 from ..domain.domain import Domain
 from ..expressions.programs import compile_terms, values
 from .binding import bind

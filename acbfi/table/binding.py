@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import listing, unknown
+from .._util.checks import unknown
+from .._util.text import listing
 from ..expressions.parsing import Expression, parse_expression
 from ..expressions.programs import compile_terms, values
 from ..expressions.terms import Term, constant, operation, reading

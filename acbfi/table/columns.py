@@ -22,8 +22,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Flags, Floats
-from .._util.names import Name, listing, plain
-from .._util.text import in_full
+from .._util.text import Name, in_full, listing, plain
 from .gaps import GAPS, is_marked, kind_of, mark, restore
 from .libraries import LIBRARY
 

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Floats
-from .._util.names import Name, listing, unknown
+from .._util.checks import unknown
+from .._util.text import Name, listing
 from ..domain.lever import Lever
 from .columns import MAX_CATEGORIES, Categories, Column, Dummies, Numbers
 from .profile import FEW, Profile, profile_of

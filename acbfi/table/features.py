@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.names import Name, as_tuple, listing
+from .._util.checks import as_tuple
+from .._util.text import Name, listing
 from ..domain.domain import Domain
 from ..domain.labels import Words
 from ..domain.lever import DESCRIPTIVE, Lever, check_suits_role

@@ -16,7 +16,7 @@ from operator import or_
 import numpy as np
 import pandas as pd
 
-from .._util.names import Name
+from .._util.text import Name
 from .columns import Levels, bits_of, levels_of
 
 # %% ../../nbs/internals/04_table/04_groups.ipynb #952e02bb

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Ints
-from .._util.names import Name
+from .._util.text import Name
 from .gaps import MARKED, is_marked
 
 # %% ../../nbs/internals/04_table/01_libraries.ipynb #edc23257

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints
-from .._util.strata import Strata, strata_of
+from .._util.arrays import Flags, Floats, Ints, Strata, strata_of
 from .columns import MAX_CATEGORIES, Column, Numbers
 
 # %% ../../nbs/internals/04_table/06_profile.ipynb #5ef7c106

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._util.names import Name, listing
+from .._util.text import Name, listing
 from ..domain.domain import Domain
 from ..domain.labels import Label, Words
 from ..domain.lever import Lever, check_suits_role

@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, Ints
-from .._util.names import Name, listing, unknown
+from .._util.checks import unknown
+from .._util.text import Name, listing
 from ..domain.domain import Domain
 from acbfi.table.columns import (
     IN_NUMPY,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
-from .._util.names import Name, listing
+from .._util.text import Name, listing
 from ..domain.domain import Domain
 from ..expressions.terms import Term, constant, folded, operation, reading
 from .columns import MAX_CATEGORIES, Numbers

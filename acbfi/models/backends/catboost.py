@@ -20,7 +20,7 @@ import pandas as pd
 from scipy.special import logit
 
 from ..._util.arrays import Floats
-from ..._util.names import Name
+from ..._util.text import Name
 from ...expressions.terms import constant, operation
 from ..compiled.margins import LEAF, NODE, Margin, joined_trees
 from acbfi.models.compiled.outputs import (

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..._util.names import Name
+from ..._util.text import Name
 from .sklearn.backend import input_places
 from ..preprocessing.steps import Action, Gaps, Route, Shape, encoding, not_known
 from ..registry import Backend

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.names import Name
+from ..._util.text import Name
 from . import actions_of
 from .sklearn.backend import input_places
 from acbfi.models.preprocessing.steps import (

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.names import Name
+from ..._util.text import Name
 from ..adapters import Adapter
 from ..compiled.margins import LEAF
 from ..compiled.outputs import Outputs, Source, binary, linked, regression, softmax, total

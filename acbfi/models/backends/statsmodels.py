@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ..._util.arrays import Floats
-from ..._util.names import Name, listing
+from ..._util.text import Name, listing
 from ...expressions.terms import Term, constant, operation
 from ..adapters import Adapter
 from acbfi.models.compiled.outputs import (

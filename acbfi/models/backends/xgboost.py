@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ..._util.names import Name
+from ..._util.text import Name
 from ...expressions.terms import operation
 from ..adapters import Adapter
 from acbfi.models.compiled.outputs import (

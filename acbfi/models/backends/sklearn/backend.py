@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...._util.names import Name
+from ...._util.text import Name
 from . import ensembles, linear, nonlinear, trees
 from .preprocessing import scikit_learn_actions
 from ...introspection import unfitted
