@@ -17,8 +17,8 @@ from ...diagnosis.person import REFERENCES
 from ...models.model import Verdict
 from ...scm.propagation import Actions
 from .incumbents import Incumbents
-from .neighbourhood import drafts_of, rays_of, steps_to, values_at
-from ...table.cost import trend_charges
+from .neighbourhood import candidates_of, rays_of, steps_to, values_at
+from ...table.cost import change_costs, trend_charges
 
 # %% ../../../nbs/internals/09_search/12_local_search/03_screening.ipynb #dcad516e
 _FIRST_SHARES = np.array([1, 0.45, 0.15])  # Of a ray's length
@@ -29,22 +29,22 @@ _RAYS_AT_ONCE = 400  # The same for any batch, since what is kept depends on wha
 
 def _alone(incumbents: Incumbents, who: Ints, levers: Ints, steps: Ints) -> tuple[Floats, Floats, Flags]:
     "Score plans of one action. Each one's cost, its gain, and whether it met the goal."
-    problem, ladders = incumbents.problem, incumbents.ladders_at(who, levers)
-    values = values_at(ladders, problem.features.grid, steps)
-    plans = drafts_of(levers[:, None], steps[:, None])
+    problem, step_maps = incumbents.problem, incumbents.step_maps_at(who, levers)
+    values = values_at(step_maps, problem.features.grid, steps)
+    plans = candidates_of(levers[:, None], steps[:, None])
     Y, cost = problem.apply(incumbents.X, Actions(who, levers[:, None], values[:, None]))
     trends = 0 if incumbents.trends is None else incumbents.trends[who, levers]
-    charged = cost + trend_charges(problem.lever_penalty, trends, values - ladders["now"])
+    charged = cost + trend_charges(problem.lever_penalty, trends, values - step_maps["now"])
     verdict, level = incumbents.judge(who, Y)
     allowed = np.isfinite(cost)
     rows: Any = slice(None) if allowed.all() else allowed
     kept = Verdict(verdict.score[rows], verdict.met[rows], verdict.progress[rows])
     incumbents.record(who[rows], plans[rows], charged[rows], kept, level[rows])
-    distance = np.where(ladders["flat"], 1, np.abs(values - ladders["now"]))
-    cost = np.where(allowed, cost, ladders["fixed"] + ladders["rate"] * distance)
+    distance = np.where(step_maps["flat"], 1, np.abs(values - step_maps["now"]))
+    cost = np.where(allowed, cost, change_costs(step_maps, np.zeros(len(who)), distance))
     for rate, side in (("rate_down", steps < 0), ("rate_up", steps > 0)):  # the last, and nearest, stays
-        side &= (ladders["flat"] == 0) & (distance > 0)
-        incumbents.ladders[rate][who[side], levers[side]] = cost[side] / distance[side]
+        side &= (step_maps["flat"] == 0) & (distance > 0)
+        incumbents.step_maps[rate][who[side], levers[side]] = cost[side] / distance[side]
     return cost, level - incumbents.states["start"][who], verdict.met
 
 
@@ -69,16 +69,16 @@ def _scan(incumbents: Incumbents, rays: Ints, steps: Ints) -> tuple[Floats, Flag
 def _steps_within_budget(incumbents: Incumbents, rays: Ints) -> Ints:
     "How far along each ray the budget reaches, for that action alone."
     levers, first, last = np.moveaxis(rays, -1, 0)
-    ladders = np.take_along_axis(incumbents.ladders, levers, axis=1)
-    rate = np.maximum(np.where(first < 0, ladders["rate_down"], ladders["rate_up"]), 1e-100)
-    money = np.maximum(incumbents.states["budget"][:, None] - incumbents.problem.lever_penalty, 0)
-    ends = ladders["now"] + np.where(first < 0, -money, money) / rate
-    return np.where(first == last, 0, steps_to(incumbents.problem.features, ladders, levers, ends))
+    step_maps = np.take_along_axis(incumbents.step_maps, levers, axis=1)
+    rate = np.maximum(np.where(first < 0, step_maps["rate_down"], step_maps["rate_up"]), 1e-100)
+    allowance = np.maximum(incumbents.states["budget"][:, None] - incumbents.problem.lever_penalty, 0)
+    ends = step_maps["now"] + np.where(first < 0, -allowance, allowance) / rate
+    return np.where(first == last, 0, steps_to(incumbents.problem.features, step_maps, levers, ends))
 
 
 def ranked_rays(incumbents: Incumbents) -> tuple[Ints, Ints]:
     "Each person's rays, with the best first and the closed ones last, and the rows scored to rank them."
-    problem, rays = incumbents.problem, rays_of(incumbents.problem.features, incumbents.ladders)
+    problem, rays = incumbents.problem, rays_of(incumbents.problem.features, incumbents.step_maps)
     first, last = rays[..., 1:2], rays[..., 2:]
     worth, graded, scored = _scan(
         incumbents, rays, first + np.rint((last - first) * _FIRST_SHARES).astype(np.int64)
@@ -151,28 +151,28 @@ def jump(incumbents: Incumbents, rays: Ints, width: float, recentre: bool) -> No
     people = np.flatnonzero((states["found"] == 0) & can_pay & (states["highest"] > states["start"]))
     if not len(people) or not count:
         return
-    lead = incumbents.lead_plans[people, incumbents.leads["rank"][people].argmin(axis=1)]
+    elite = incumbents.elite_plans[people, incumbents.elites["rank"][people].argmin(axis=1)]
     closest = np.zeros((len(people), d), np.int64)  # its step on each lever
-    np.add.at(closest, (np.arange(len(people))[:, None], lead["lever"]), lead["step"])
+    np.add.at(closest, (np.arange(len(people))[:, None], elite["lever"]), elite["step"])
     places = np.full((len(people), d), rays.shape[1])  # of each lever's best ray
     np.minimum.at(places, (np.arange(len(people))[:, None], rays[people, :, 0]), np.arange(rays.shape[1]))
     levers = movable[np.lexsort((places[:, movable], closest[:, movable] == 0), axis=1)[:, :count]]
-    ladders = incumbents.ladders[people[:, None], levers][..., None]
-    low, high = ladders["low"], ladders["high"]
+    step_maps = incumbents.step_maps[people[:, None], levers][..., None]
+    low, high = step_maps["low"], step_maps["high"]
     centre = np.take_along_axis(closest, levers, axis=1)[..., None] if recentre else np.zeros_like(low)
     span = np.ceil(width * (high - low)).astype(np.int64)
     up = np.where(centre + span <= high, centre + span, centre - 2 * span)
     down = np.where(centre - span >= low, centre - span, centre + 2 * span)
     steps = np.clip(np.concatenate([centre, up, down, low, high], axis=2), low, high)
-    values, ladders = values_at(ladders, features.grid, steps), ladders[..., 0]
+    values, step_maps = values_at(step_maps, features.grid, steps), step_maps[..., 0]
     g, H = _quadratic(incumbents, people, levers, values[..., :3])
     unit = np.nan_to_num(values[..., 1] - values[..., 0])
     ends = (
-        np.nan_to_num(values[..., 3:] - ladders["now"][..., None]) / np.where(unit, unit, np.inf)[..., None]
+        np.nan_to_num(values[..., 3:] - step_maps["now"][..., None]) / np.where(unit, unit, np.inf)[..., None]
     )
     sizes = range(1, min(incumbents.problem.max_levers, count) + 1)
     moves = np.hstack([_best_moves(g, H, ends.min(axis=2), ends.max(axis=2), size) for size in sizes])
     levers, changes = np.broadcast_to(levers[:, None], moves.shape), moves * unit[:, None]
-    steps = steps_to(features, ladders[:, None], levers, ladders["now"][:, None] + changes)
-    drafts = drafts_of(levers, np.where(changes == 0, 0, steps))
-    incumbents.try_(people.repeat(moves.shape[1]), drafts.reshape(-1, count))
+    steps = steps_to(features, step_maps[:, None], levers, step_maps["now"][:, None] + changes)
+    candidates = candidates_of(levers, np.where(changes == 0, 0, steps))
+    incumbents.try_(people.repeat(moves.shape[1]), candidates.reshape(-1, count))
