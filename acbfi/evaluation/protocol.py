@@ -45,5 +45,7 @@ def setting(
     )
     most = SVM_ROWS if model == "svm" else None
     pipeline = make_pipeline(encoder, StandardScaler(), MODELS[model]()).fit(train.iloc[:most], y.iloc[:most])
-    explainer = Explainer(pipeline, train, data.paper_domain, desired=0, max_levers=max_levers)
+    explainer = Explainer(
+        pipeline, train, data.paper_domain, desired=0, max_levers=max_levers, safeguards=False
+    )
     return explainer, test[pipeline.predict(test) == 1].head(people)
