@@ -227,9 +227,7 @@ class Problem:
 
     def accepts(self, X: Floats, A: Floats) -> Flags:
         "Whether the actions are allowed and meet the goal, taken just as they are."
-        # An overshoot has no pace.
-        unpaced = self if self.max_pushes is None else replace(self, max_pushes=None)
-        Y, cost = unpaced.apply(X, A)
+        Y, cost = self.unpaced().apply(X, A)
         return np.asarray(self.judge(Y, before=X).met & np.isfinite(cost))
 
     def trends_at(self, X: Floats) -> Floats | None:
@@ -263,6 +261,10 @@ class Problem:
         "This problem with the trends charged for, and perhaps with the tolerance that gives way."
         guarded = self.with_trends()
         return replace(guarded, tolerance=DEFAULT_TOLERANCE, gives_way=True) if default_tolerance else guarded
+
+    def unpaced(self) -> "Problem":
+        "This problem for an overshoot, which has no pace."
+        return self if self.max_pushes is None else replace(self, max_pushes=None)
 
     def given_way(self) -> "Problem":
         "This problem for someone whom no plan can give the safeguard's tolerance."

@@ -18,7 +18,7 @@ from ..conditions import Condition, together
 from ..models.model import Verdict, any_refused, why_refused
 from ..problem import Problem
 from .results import ResultArrays, Status, blank_results
-from .robustness import check_overshoots
+from .robustness import prove_overshoots, try_overshoots
 from ..table.schema import Rows
 
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #3731c4c9
@@ -88,11 +88,24 @@ class Assessment:
 def assess(problem: Problem, X: Floats, A: Floats) -> Assessment:
     "Take the actions `A` from the rows `X`, and ask every condition."
     Y, cost = problem.apply(X, A)
-    verdicts, refused_ties = problem.verdicts(Y, before=X), {}
-    holds = together(verdicts).met & np.isfinite(cost)
-    if problem.tolerance and len(plans := np.flatnonzero(holds & ~np.isnan(A).all(axis=1))):
-        holds[plans], ties = check_overshoots(problem, X[plans], A[plans])
-        refused_ties = {int(plans[i]): signatures for i, signatures in ties.items()}
+    if not problem.tolerance:
+        verdicts = problem.verdicts(Y, before=X)
+        return Assessment(problem, X, A, Y, cost, verdicts, together(verdicts).met & np.isfinite(cost), {})
+
+    plans = np.flatnonzero(np.isfinite(cost) & ~np.isnan(A).all(axis=1))
+    provable = problem.provable(X[plans])
+    proved, others = plans[provable], plans[~provable]
+    proof = prove_overshoots(problem, X[proved], A[proved])
+    owner = proved[proof.owner]
+    overshot, extra_cost = problem.unpaced().apply(X[owner], proof.points)
+    verdicts = problem.verdicts(np.vstack([Y, overshot]), before=np.vstack([X, X[owner]]))
+    holds, confirmed = np.split(together(verdicts).met & np.isfinite(np.append(cost, extra_cost)), [len(X)])
+    refused = ~confirmed & holds[owner] & ~np.isnan(proof.signatures)
+    refused_ties = {i: proof.signatures[refused & (owner == i)] for i in set(owner[refused].tolist())}
+    holds[proved[~proof.survives]] = holds[owner[~confirmed]] = False
+    if len(others := others[holds[others]]):
+        holds[others] = try_overshoots(problem, X[others], A[others])
+    verdicts = [Verdict._make(column[: len(X)] for column in verdict) for verdict in verdicts]
     return Assessment(problem, X, A, Y, cost, verdicts, holds, refused_ties)
 
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #2fc69ff1

@@ -22,7 +22,7 @@ from ..models.model import Verdict
 from ..problem import Problem
 from .acceptance import assess
 from .results import ResultArrays
-from .robustness import check_overshoots, overshoot_boxes
+from .robustness import overshoot_boxes
 from ..table.columns import Numbers
 from ..table.feature import Feature, assumptions
 from ..table.features import Features
@@ -243,7 +243,7 @@ def _blame(problem: Problem, plans: ResultArrays) -> list[str]:
     if problem.tolerance:
         lows, highs = overshoot_boxes(problem, X, A).transpose(1, 0, 2)
         overshot, _ = problem.apply(X, np.where(lows < A, lows, highs))
-        fragile = ~check_overshoots(problem.without(stated), X, A).survives
+        fragile = ~assess(problem.without(stated), X, A).holds
     for condition in stated:
         holds = condition.judge(problem.schema, X, plans.after).met
         for i in np.flatnonzero(~holds):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Box', 'FEW_POINTS', 'MANY_POINTS', 'MOST_OVERSHOOTS', 'BoxChecker', 'corners_of', 'can_prove', 'Prover',
            'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'count_overshoots',
-           'survives_allowed_values', 'first_survivors', 'Overshoots', 'check_overshoots']
+           'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #343d06c4
 from itertools import product
@@ -332,33 +332,29 @@ def first_survivors(problem: Problem, X: Floats, who: Ints, A: Floats) -> Ints:
     return np.sort(np.concatenate(found))
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #086ee7b4
-class Overshoots(NamedTuple):
-    survives: Flags
-    refused_ties: dict[int, Floats]  # By plan: the signatures of near ties that the real model refused
+class OvershootProof(NamedTuple):
+    "What the fast copies say of some plans' overshoots, and what the real model has yet to confirm."
+
+    survives: Flags  # By plan
+    owner: Ints  # The plan of each point to confirm
+    points: Floats  # As actions
+    signatures: Floats  # NaN unless the point is a near tie
 
 
-def _prove(problem: Problem, X: Floats, A: Floats) -> Overshoots:
+def prove_overshoots(problem: Problem, X: Floats, A: Floats) -> OvershootProof:
+    "For rows that the exact search can take."
+    if not len(X):
+        return OvershootProof(np.zeros(0, bool), np.zeros(0, np.int64), A, np.zeros(0))
     boxes = overshoot_boxes(problem, X, A)
     survives, tied, ties, signatures = Prover(problem, X).hold_with_ties(boxes)
     owner, corners = _corners(boxes)
-    owner = np.append(tied, owner)
-    failed = ~problem.accepts(X[owner], np.vstack([ties, corners]))
-    survives[owner[failed]] = False
-    return Overshoots(
-        survives, {i: signatures[(tied == i) & failed[: len(tied)]] for i in set(owner[failed].tolist())}
-    )
+    owner, signatures = np.append(tied, owner), np.append(signatures, np.full(len(owner), np.nan))
+    needed = survives[owner]
+    return OvershootProof(survives, owner[needed], np.vstack([ties, corners])[needed], signatures[needed])
 
 
-def check_overshoots(problem: Problem, X: Floats, A: Floats) -> Overshoots:
-    "Which plans hold however they are overshot, within the tolerance."
-    provable = problem.provable(X)
-    survives, refused, places = np.empty(len(A), bool), {}, np.flatnonzero(provable)
-    if not provable.all():
-        rest = problem, X[~provable], A[~provable]
-        survives[~provable] = (
-            survives_allowed_values(*rest) if problem.gives_way else survives_samples(*rest, MANY_POINTS)
-        )
-    if len(places):
-        survives[places], ties = _prove(problem, X[places], A[places])
-        refused = {int(places[i]): signatures for i, signatures in ties.items()}
-    return Overshoots(survives, refused)
+def try_overshoots(problem: Problem, X: Floats, A: Floats) -> Flags:
+    "Which plans survive, for the other rows."
+    if problem.gives_way:
+        return survives_allowed_values(problem, X, A)
+    return survives_samples(problem, X, A, MANY_POINTS)

@@ -34,7 +34,7 @@ from acbfi.search.infeasibility import (
 )
 from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
-from .robustness import MOST_OVERSHOOTS, check_overshoots, count_overshoots, remember_refused
+from .robustness import MOST_OVERSHOOTS, count_overshoots, remember_refused
 from .rounds import Proposal, Search
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #50e74fe4
@@ -223,7 +223,7 @@ def _give_way(batch: _Batch, people: Ints, explain: bool) -> None:
     new.fragile[:] = new.success
     if (unsure := new.success & old.undecided).any():
         actions = np.where(new.acted, new.after, np.nan)[unsure]
-        new.fragile[unsure] = ~check_overshoots(problem, new.before[unsure], actions).survives
+        new.fragile[unsure] = ~assess(problem, new.before[unsure], actions).holds
         new.status[unsure & new.fragile] = Status.found
     batch.results.put(people, new)
 
