@@ -1,11 +1,15 @@
 """`Domain.suggest` finds what was planted, and nothing in unrelated columns."""
 
 from dataclasses import replace
+from html import unescape
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from acbfi import Domain, Explainer, Lever, datasets
 
@@ -88,7 +92,7 @@ def test_what_is_struck_out_loses_its_evidence(tmp_path):
     X["searches"] = np.where(rng.random(900) < 0.05, -9.0, rng.poisson(2, 900))
     draft = Domain.suggest(X)
     kinds = {"formula", "rule", "one_hot", "codes"}
-    assert set(draft.evidence.kind) == kinds
+    assert set(draft.evidence.kind) == kinds | {"unordered"}
     assert replace(draft, levers={"searches": Lever(codes=[-9])}).evidence.equals(draft.evidence)
     for kind, change in {
         "formula": {"formulas": {"monthly": "pay / 13"}},
@@ -141,3 +145,96 @@ def test_a_direction_needs_to_know_what_is_desired():
 @pytest.mark.parametrize("X", [unrelated(9, rows=1), unrelated(3) * np.nan, pd.DataFrame({"a": list("xyz")})])
 def test_too_little_data_suggests_nothing(X):
     assert Domain.suggest(X) == Domain()
+
+
+def test_a_direction_must_be_right_for_everybody():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 6)), columns=list("abcdef"))
+
+    def score(rows):
+        "U-shaped in c, wavy in e and flat in f. Raising d helps on average, and harms those with a low a."
+        mixed = rows.d * np.where(rows.a > 0, 3, -1)
+        return 3 * rows.a - rows.b + (rows.c - 0.2) ** 2 + mixed + 0.4 * np.sin(9 * rows.e) + 0.15 * rows.e
+
+    assert Domain.suggest(X, score, desired=(5, None)).levers == {"a": Lever("up"), "b": Lever("down")}
+    assert Domain.suggest(X, score, desired=(None, -5)).levers == {"a": Lever("down"), "b": Lever("up")}
+    assert not Domain.suggest(X, score, desired=(0, 1)).levers  # some are above it, and some below
+    assert Domain.suggest(X, score, desired=(90, 99)).levers == {"a": Lever("up"), "b": Lever("down")}
+
+
+SMOKING = ["smokes", "formerly smoked", "never smoked"]
+
+
+@pytest.fixture(scope="module")
+def strokes():
+    "Weight truly raises the risk. But the frail are thin, and the table doesn't record frailty."
+    rng, n = np.random.default_rng(0), 3000
+    frailty = rng.normal(size=n)
+    X = pd.DataFrame(
+        {
+            "bmi": (28 - 4 * frailty + rng.normal(0, 2, n)).round(1),
+            "glucose": rng.integers(60, 240, n),
+            "smoking": rng.choice(SMOKING, n),
+            "sex": rng.choice(["female", "male"], n),
+            "hypertension": rng.random(n) < 0.2,
+        }
+    )
+    smoke = X.smoking.map(dict(zip(SMOKING, [2, 1, 0], strict=True)))
+    risk = 2 * frailty + 0.05 * X.bmi + 0.01 * X.glucose + smoke + rng.logistic(size=n)
+    prepare = make_column_transformer((OneHotEncoder(), ["smoking", "sex"]), remainder=StandardScaler())
+    model = make_pipeline(prepare, LogisticRegression()).fit(X, risk > 5.5)
+    return X, model, Domain.suggest(X, model, desired=False)
+
+
+def openings(draft, folder):
+    "What comes before the evidence when a draft is printed, displayed and saved."
+    draft.save(folder / "draft.toml")
+    assert Domain.load(folder / "draft.toml") == draft
+    saved = (folder / "draft.toml").read_text().split("\n\n")[0].rpartition("\n#\n")[0].replace("\n# ", " ")
+    return str(draft).split("\n- ")[0], unescape(draft._repr_html_().split("<table")[0]), saved
+
+
+def test_a_trend_is_said_to_be_only_the_models(strokes, tmp_path):
+    X, model, draft = strokes
+    assert draft.levers == {"bmi": Lever("up"), "glucose": Lever("down")}
+    warning = "a trend is the model's, and not the world's"
+    for each in (draft, replace(draft, mutable=["bmi"]), Domain.suggest(X, model)):
+        assert all(warning in text for text in openings(each, tmp_path))
+    for each in (replace(draft, levers={"bmi": Lever("down")}), Domain.suggest(X)):
+        assert not any(warning in text for text in openings(each, tmp_path))
+
+
+def unordered(draft):
+    return draft.evidence.feature[draft.evidence.kind == "unordered"].tolist()
+
+
+def test_unordered_levers_are_pointed_out(strokes, tmp_path):
+    X, _, draft = strokes
+    assert unordered(draft) == unordered(Domain.suggest(X)) == ["smoking", "sex"]
+    dummies = Domain.suggest(pd.get_dummies(X))
+    assert unordered(replace(dummies, immutable=["sex_male"])) == ["smoking"]
+    assert unordered(Domain.suggest(X.astype({"smoking": pd.CategoricalDtype(SMOKING, True)}))) == ["sex"]
+    assert unordered(replace(draft, mutable=["smoking"], levers={"smoking": Lever(order=SMOKING)}))
+    for text in openings(replace(draft, mutable=["smoking"]), tmp_path):
+        assert all(part in text for part in ("can move anywhere", "values=", "order=", "before(smoking)"))
+    assert not any("unordered" in text for text in openings(replace(draft, mutable=["bmi"]), tmp_path))
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"levers": {"smoking": Lever(values=["formerly smoked"])}},
+        {"levers": {"smoking": Lever("up", order=["never smoked", "smokes", "formerly smoked"])}},
+        {"rules": ["smoking != 'never smoked' or before(smoking) == 'never smoked'"]},
+    ],
+)
+def test_each_advised_limit_stops_a_smoker_from_never_having_smoked(strokes, limit):
+    X, model, draft = strokes
+    smokers = X[model.predict(X) & (X.smoking == "smokes")].head(30)
+
+    def advised(domain):
+        plans = Explainer(model, X, domain, desired=False).prescribe_many(smokers)
+        return {plan.actions["smoking"] for plan in plans if plan.success}
+
+    free = replace(draft, mutable=["smoking"])
+    assert unordered(free) == ["smoking"] and "never smoked" in advised(free)
+    assert not unordered(limited := replace(free, **limit)) and advised(limited) == {"formerly smoked"}

@@ -265,13 +265,15 @@ class Domain:
         model
             A fitted model, whose trends are then reported.
         desired
-            The outcome that is wanted, as in `Explainer`. With it, those trends become directions.
+            The outcome that is wanted, as in `Explainer`. With it, a trend that is clear and the same for
+            everybody becomes a direction. It is the model's trend, and may be false of the world.
 
         Returns
         -------
         Domain
-            A draft to review, whose `evidence` is a DataFrame with a row for each suggestion. It has no
-            roles yet: finish it with `dataclasses.replace(draft, mutable=[...])`.
+            A draft to review, whose `evidence` is a DataFrame with a row for each suggestion, and for
+            each unordered category. It has no roles yet: finish it with
+            `dataclasses.replace(draft, mutable=[...])`.
 
         Raises
         ------
