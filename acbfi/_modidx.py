@@ -2765,6 +2765,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'acbfi/search/exact/box_search.py'),
                                                'acbfi.search.exact.box_search._most_violated_sum': ( 'internals/09_search/11_exact/box_search.html#_most_violated_sum',
                                                                                                      'acbfi/search/exact/box_search.py'),
+                                               'acbfi.search.exact.box_search._past_witness': ( 'internals/09_search/11_exact/box_search.html#_past_witness',
+                                                                                                'acbfi/search/exact/box_search.py'),
                                                'acbfi.search.exact.box_search._push_halves': ( 'internals/09_search/11_exact/box_search.html#_push_halves',
                                                                                                'acbfi/search/exact/box_search.py'),
                                                'acbfi.search.exact.box_search._shared_overshoots_hold': ( 'internals/09_search/11_exact/box_search.html#_shared_overshoots_hold',

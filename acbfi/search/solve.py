@@ -114,7 +114,9 @@ def _refused_ties(problem: Problem, X: Floats, proposal: Proposal, doubtful: Fla
 
 def ties_should_hold(problem: Problem) -> bool:
     "A tied vote goes to the first class, and a threshold includes its ends."
-    return not problem.tolerance and not any(model.by_label and model.label for model in problem.models)
+    return (problem.gives_way or not problem.tolerance) and not any(
+        model.by_label and model.label for model in problem.models
+    )
 
 
 def _attempt(

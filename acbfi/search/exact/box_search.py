@@ -25,7 +25,7 @@ from acbfi.search.exact.box_bounds import (
 )
 from .leaf_lists import drop_settled
 from .leaves import ReachableLeaves
-from .moves import goes_up, value_in
+from .moves import goes_up, mover_of, value_in
 from acbfi.search.exact.points import (
     SURE,
     Candidates,
@@ -195,6 +195,24 @@ def _shared_overshoots_hold(
         person.lows[j], person.highs[j] = low, high
     return holds_throughout(arrays, person, robustness)
 
+
+@inner_kernel
+def _past_witness(arrays: SearchArrays, robustness: Any, chosen: Ints, box: Ints) -> tuple[int, int, int]:
+    "How many actions go past the witness in `box`, or -1 if that says nothing; and where to split one of them."
+    if robustness is None:
+        return -1, -1, -1
+    count, action, middle = 0, -1, -1
+    for k, move in enumerate(chosen):
+        for other in chosen:
+            if arrays.reaches[mover_of(other), mover_of(move)]:
+                return -1, -1, -1
+        witness = robustness.point[mover_of(move)]
+        limit = witness if goes_up(move) else np.nextafter(witness, -np.inf)
+        place = count_upto(arrays.grid, box[k, 0], box[k, 1] + 1, limit)
+        if box[k, 0] < place <= box[k, 1]:
+            count, action, middle = count + 1, k, place
+    return count, action, middle
+
 # %% ../../../nbs/internals/09_search/11_exact/09_box_search.ipynb #c50fe77b
 _WORK_PER_BOX = 20  # In units of one leaf looked at
 
@@ -223,9 +241,9 @@ def _least_objective(
 
 @inner_kernel
 def _try_corner(search: BoxSearch, robustness: Any, axes: Any, box: Ints, size: int) -> tuple[int, bool]:
-    "Record the nearest corner if it may hold. A condition that it fails, or -1; and whether the whole box fails."
+    "Record the nearest corner if it may hold. A condition that it fails, or -1; and whether an overshoot fails."
     arrays, person, boxes = search.arrays, search.person, search.boxes
-    state, corner_only, whole_box = person.state[0], TRUE, FALSE
+    state, corner_only = person.state[0], TRUE
     objective = propagate_box(arrays, person, boxes, axes, box, corner_only) + size * arrays.penalty
     if not objective < state.budget - arrays.slack:
         return -1, False
@@ -237,12 +255,9 @@ def _try_corner(search: BoxSearch, robustness: Any, axes: Any, box: Ints, size: 
     verdict = _shared_overshoots_hold(arrays, person, robustness, boxes.chosen, axes, box, corner_only)
     if verdict == HOLDS:
         record_candidate(person, search.candidates, boxes.actions, objective, signature)
-        return -1, False
-    if verdict == UNDECIDED:
+    elif verdict == UNDECIDED:
         state.dropped_tie_cost = state.budget = objective
-    return -1, _shared_overshoots_hold(
-        arrays, person, robustness, boxes.chosen, axes, box, whole_box
-    ) == FAILS
+    return -1, verdict == FAILS
 
 # %% ../../../nbs/internals/09_search/11_exact/09_box_search.ipynb #26225319
 @inner_kernel
@@ -273,8 +288,19 @@ def search_boxes(search: BoxSearch, robustness: Any, size: int) -> None:
         listed = entries[span.write_at : stop]
         (violated, near_may_hold), failed = _most_violated_sum(arrays, person, boxes), span.failed
         if near_may_hold and failed < 0:
-            failed, all_fail = _try_corner(search, robustness, axes, box, size)
-            if all_fail or not least < state.budget - arrays.slack:
+            failed, fragile = _try_corner(search, robustness, axes, box, size)
+            if fragile:
+                beyond, action, middle = _past_witness(arrays, robustness, boxes.chosen[:size], box)
+                if beyond > 0:
+                    _push_halves(boxes, top, size, action, middle, stop, failed)
+                    pending = top + (1 if beyond == 1 else 2)
+                if (
+                    beyond >= 0
+                    or _shared_overshoots_hold(arrays, person, robustness, boxes.chosen, axes, box, FALSE)
+                    == FAILS
+                ):
+                    continue
+            if not least < state.budget - arrays.slack:
                 continue
             one_tie = violated < 0 and _has_one_signature(arrays, person, reach, boxes, axes, listed)
             if one_tie and _is_known_tie(arrays, person, search.candidates, axes, least):
