@@ -7,6 +7,7 @@ __all__ = ['evaluate', 'summarise', 'both_succeed', 'compare']
 
 # %% ../../nbs/reference/04_evaluation.ipynb #6cffd153
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -58,6 +59,15 @@ def _run(
     return plans, perf_counter() - start, timed.seconds if timed else None
 
 
+def _bare_plans(explainer: Explainer, rows: Any, default: Plans) -> Plans:
+    "The default search's plans without the safeguards."
+    if not explainer._safeguards:
+        return default
+    bare = copy(explainer)
+    bare._safeguards = False
+    return bare.prescribe_many(rows, n_jobs=1, progress=False)
+
+
 def _searches(methods: Any) -> dict[str, Search | None]:
     if isinstance(methods, Mapping):
         searches = {name: search_of(method) for name, method in methods.items()}
@@ -87,7 +97,7 @@ def evaluate(
     Parameters
     ----------
     explainer
-        An `Explainer`.
+        An `Explainer`. Give it `safeguards=False` to compare like with like, since only `"auto"` keeps them.
     rows
         A DataFrame of people, with the background's columns: usually held-out rows that miss the goal.
     methods
@@ -103,7 +113,8 @@ def evaluate(
         - `reference`: the status that `"auto"` gives this person, which says whether any plan exists.
         - `cost`, `l_active`, `l0`, `rcr`, `r_scm`, `d_m`, `delta_p`, `delta_p_per_l0`: the plan's metrics.
           NaN where there is no plan.
-        - `gap`: cost plus lever penalty, less that of the proved optimum. NaN where none was proved.
+        - `gap`: cost plus lever penalty, less that of the proved optimum without safeguards. NaN where none
+          was proved.
         - `diagnosis_evaluations`, `search_evaluations`: rows scored. For the exact search, points tried on
           its fast copy too.
         - `diagnosis_seconds`, `search_seconds`: the batch's time, shared equally among its rows.
@@ -117,7 +128,7 @@ def evaluate(
     """
     searches = _searches(methods)
     default = _run(explainer, rows, None)
-    labelled, reference = default[0]._labelled, default[0].to_frame()
+    labelled, reference = _bare_plans(explainer, rows, default[0])._labelled, default[0].to_frame()
     problem, best = explainer._problem.with_schema(labelled.schema), labelled.results
     optimum = np.where(best.status == Status.optimal, best.objective(problem), np.nan)
 
