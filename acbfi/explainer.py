@@ -601,6 +601,7 @@ class Explainer:
             len(self.challengers),
             tolerance=problem.tolerance,
             safeguards=problem.trends is not None,
+            gives_way=problem.gives_way,
             plausibility=self._plausibility,
             policy=self._policy,
             labels=problem.features.words.labels,

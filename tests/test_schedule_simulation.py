@@ -221,7 +221,7 @@ def test_an_action_against_the_graph_keeps_its_pace():
     assert against_the_graph(readable=False).schedule({"a": 10, "b": 85}, 48).periods == 18
     own = schedule.steps.b + schedule.steps.a - 95
     assert own[0] == pytest.approx(0) and own.diff()[1:].between(0, 2).all()
-    assert "Raise b to 80, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
+    assert "Raise b to 80 or more, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -241,7 +241,10 @@ def test_a_lever_is_paced_from_where_the_graph_leaves_it(seed):
     background, mechanisms = X.assign(b=X.b + (X[["a", "c"]] - 6) @ slopes), {"b": "linear"}
     domain = Domain([("a", "b"), ("c", "b")], [], levers=levers, mechanisms=mechanisms)
     unread = lambda rows: approved.to_numpy()[rows[list("abc")].clip(0, 12) @ [169, 13, 1]] * 1.0  # noqa: E731
-    explainer = Explainer(model or unread, background, domain, desired=True if model else (1, None))
+    explainer, guarded = (
+        Explainer(model or unread, background, domain, desired=True if model else (1, None), safeguards=flag)
+        for flag in (False, True)
+    )
     assert model is None or "Search: exact" in repr(explainer)
     for a, b, c in X[~approved].sample(4, random_state=seed).to_numpy().tolist():
         goals = X[approved]
@@ -256,6 +259,9 @@ def test_a_lever_is_paced_from_where_the_graph_leaves_it(seed):
         assert (schedule.status, schedule.periods) == ("optimal", periods.min())
         cheapest = objective[periods == periods.min()].min()
         assert schedule.plan.cost + len(schedule.plan.actions) / 2 == pytest.approx(cheapest)
+        careful = guarded.schedule({"a": a, "b": b, "c": c}, 12)
+        assert careful.status == "optimal" and careful.periods >= schedule.periods
+        assert ("can fail if it is overshot" in careful.message) == (careful.periods > schedule.periods)
 
 
 def test_a_schedule_may_hold_a_lever_where_it_is():
@@ -274,7 +280,8 @@ def test_a_bound_on_a_formula_holds_at_every_step():
     levers = {"debt": Lever(per_period=4), "pay": Lever(per_period=1), "ratio": Lever(high=1)}
     domain = Domain(mutable=["debt", "pay"], levers=levers, formulas={"ratio": "debt / pay"})
     steps = tree_for(X, X.debt >= 12, domain).schedule({"debt": 4, "pay": 5, "ratio": 0.8}).steps
-    assert len(steps) == 8 and steps.ratio.equals(steps.debt / steps.pay) and steps.ratio.max() <= 1
+    # A debt of 12 takes 7 periods, and one more leaves room to overshoot it within the bound.
+    assert len(steps) == 9 and steps.ratio.equals(steps.debt / steps.pay) and steps.ratio.max() <= 1
 
 
 def test_a_rule_that_reads_a_gap_holds_a_lever_back():

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,14 @@ from oracle import World
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
+from test_safeguards import random_trends
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Label, Lever
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 12)))
 PERIODS = 5
+TOLERANCE = 0.75  # In place of the default, which is less than one step of these levers
 RULES = [
     "a + age != 12",
     "a - b != 1",
@@ -35,7 +38,7 @@ MODELS = [
 class Case:
     """Two slow levers and a quick one. An immutable age drifts, with a child and a formula that follow it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, **options):
         rng, n = np.random.default_rng(seed), 300
         X = pd.DataFrame(
             {"age": rng.integers(0, 12, n), "a": rng.integers(0, 8, n), "b": rng.integers(0, 8, n)}
@@ -70,7 +73,7 @@ class Case:
             drift={"age": self.drift},
         )
         model, desired = (self.model.predict, (1, None)) if seed % 4 == 2 else (self.model, 1)
-        self.explainer = Explainer(model, X, domain, desired=desired, max_levers=2)
+        self.explainer = Explainer(model, X, domain, desired=desired, max_levers=2, **options)
 
     def drifted(self, row, period):
         return self.world.play(row, [{"age": row.age.item() + int(self.drift * period)}])[0]
@@ -97,7 +100,17 @@ class Case:
             reached = states[follows & lawful[now][tuple(states.T)]]
         return (reached == list((start | plan).values())).all(axis=1).any()
 
-    def cheapest_by_period(self, row):
+    def forgives(self, row, base, plan):
+        "Whether every overshoot of `plan` keeps to the rules and meets the goal."
+        spans = []
+        for name, value in plan.items():
+            further = np.arange(int(TOLERANCE * self.world.scale(name)) * (name != "flag") + 1)
+            spans.append(np.clip(value + np.sign(value - base[name].item()) * further, 0, 7))
+        rows = self.world.play(base, [dict(zip(plan, each, strict=True)) for each in itertools.product(*spans)])[0]
+        return self.model.predict(rows).all() and self.lawful(row, rows).all()
+
+    def cheapest_by_period(self, row, trends=lambda row: ()):
+        "The least objective of any plan, and of any that forgives an overshoot."
         every = [
             dict(zip(self.world.allowed, values, strict=True))
             for values in itertools.product(*self.world.allowed.values())
@@ -107,21 +120,23 @@ class Case:
         for period, base in enumerate(bases):
             self.world.max_change = {name: rate * period for name, rate in self.rates.items()}
             plans = self.world.plans(base, 2)
-            rows, cost = self.world.play(base, plans)
+            rows, cost = self.world.play(base, plans, trends(base), 0.5)
             objective = np.where(
                 self.model.predict(rows) == 1, cost + [0.5 * len(plan) for plan in plans], np.inf
             )
             order = np.argsort(objective)[: np.isfinite(objective).sum()]
-            yield next((objective[k] for k in order if self.has_path(row, period, plans[k], lawful)), np.inf)
+            one, other = itertools.tee(k for k in order if self.has_path(row, period, plans[k], lawful))
+            forgiving = (k for k in other if trends(base) and self.forgives(row, base, plans[k]))
+            yield [next((objective[k] for k in each), np.inf) for each in (one, forgiving)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_earliest_period_and_every_horizon_equal_brute_force(seed):
-    case = Case(seed)
+    case = Case(seed, safeguards=False)
     rows = case.world.X[case.model.predict(case.world.X) == 0].head(3)
     for i, schedule in enumerate(case.explainer.schedule_many(rows, PERIODS)):
         row = rows.iloc[[i]]
-        best = np.array(list(case.cheapest_by_period(row)))
+        best = np.array(list(case.cheapest_by_period(row)))[:, 0]
         earliest = next(iter(np.flatnonzero(np.isfinite(best))), None)
         assert (schedule.status, schedule.periods) == (
             "infeasible" if earliest is None else "optimal",
@@ -142,6 +157,69 @@ def test_the_earliest_period_and_every_horizon_equal_brute_force(seed):
                 steps.age * steps.b
             )
             assert seed % 4 == 2 or np.allclose(schedule.steps.score, case.model.predict_proba(steps)[:, 1])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_both_safeguards_at_every_period_equal_brute_force(seed):
+    case = Case(seed)
+    patched, trends = random_trends(np.random.default_rng(seed), case.explainer, case.world.allowed, 3)
+    rows = case.world.X[case.model.predict(case.world.X) == 0].head(3)
+    with patched, patch("acbfi.problem.DEFAULT_TOLERANCE", TOLERANCE):
+        schedules = case.explainer.schedule_many(rows, PERIODS)
+    for i, schedule in enumerate(schedules):
+        row = rows.iloc[[i]]
+        bare, forgiving = np.array(list(case.cheapest_by_period(row, trends))).T
+        gives_way = np.isinf(forgiving).all()
+        best = bare if gives_way else forgiving
+        earliest = next(iter(np.flatnonzero(np.isfinite(best))), None)
+        assert (schedule.status, schedule.periods) == ("infeasible" if earliest is None else "optimal", earliest)
+        if earliest is not None:
+            plan = schedule.plan
+            own = case.world.play(case.drifted(row, earliest), [plan.actions], trends(row), 0.5)[1]
+            assert own[0] + 0.5 * len(plan.actions) == pytest.approx(best[earliest]) == plan.bound
+            assert any("overshoot" in caution for caution in plan.cautions) == gives_way
+            assert all(caution in schedule.message for caution in plan.cautions)
+            assert ("can fail if it is overshot" in schedule.message) == np.isfinite(bare[:earliest]).any()
+        for period, (status, _, _, actions, cautions) in enumerate(schedule.horizons.to_numpy()):
+            assert status in (("infeasible",) if np.isinf(bare[period]) else ("optimal", "already_met"))
+            if status == "optimal":
+                own = case.world.play(case.drifted(row, period), [actions], trends(row), 0.5)[1]
+                fragile = np.isinf(forgiving[period])
+                assert own[0] + 0.5 * len(actions) == pytest.approx((bare if fragile else forgiving)[period])
+                assert any("overshoot" in caution for caution in cautions) == fragile
+
+
+RANGE = pd.DataFrame({"income": range(101)})
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_schedule_waits_for_room_to_overshoot_if_it_has_the_time(opaque):
+    tree = DecisionTreeClassifier().fit(RANGE, RANGE.income.between(55, 56) | (RANGE.income >= 70))
+    model, desired = (lambda rows: tree.predict(rows) * 1, (1, None)) if opaque else (tree, True)
+    domain = Domain(mutable=["income"], levers={"income": Lever("up", per_period=5)})
+    explainer = Explainer(model, RANGE, domain, desired=desired)
+    patient, hurried = (explainer.schedule({"income": 45}, periods) for periods in (5, 4))
+    assert (patient.status, patient.periods, patient.plan.cautions) == ("optimal", 5, [])
+    assert "It could be met in 2 periods" in patient.message and "sooner" not in patient.message
+    assert patient.horizons.cautions.map(len).tolist() == [0, 0, 1, 1, 1, 0]
+    assert (hurried.status, hurried.periods, hurried.plan.ranges) == ("optimal", 2, {"income": (55, 56)})
+    assert "overshoot" in hurried.message and "No plan gets there sooner" in hurried.message
+    assert explainer.schedule({"income": 45}, 1).status == "infeasible"
+    binding = Explainer(tree, RANGE, domain, desired=True, tolerance=0.25)
+    assert binding.schedule({"income": 45}, 4).status == "infeasible"
+
+
+def test_the_trend_is_the_one_at_the_drifted_row():
+    X, drift = RANGE.assign(month=RANGE.income % 2), {"income": 50, "month": 1}
+    domain = Domain(mutable=["income"], levers={"income": Lever("down", per_period=60)}, drift=drift)
+
+    def score(rows):
+        return 100 * rows.month - (rows.income - 50).abs()
+
+    explainer = Explainer(score, X, domain, desired=(90, None))
+    assert explainer.features.trend.income.startswith("up until")
+    plan = explainer.schedule({"income": 30, "month": 0}, 1).plan
+    assert (plan.actions, plan.cautions) == ({"income": 60}, []) and plan.bound == pytest.approx(plan.cost + 0.5)
 
 
 GRID = pd.DataFrame(
@@ -269,7 +347,7 @@ def test_sentences_start_from_today_and_use_the_labels():
 
     schedule = Explainer(rating, X, domain, desired=(1440, None)).schedule(X.iloc[0])
     assert schedule.plan.row["age"] == 40 and "Rating goes from 38 to 1440" in schedule.message
-    assert "Raise your savings from $0 to $400, by $100 each period." in schedule.message
+    assert "Raise your savings from $0 to $400 or more, by $100 each period." in schedule.message
     assert "Change backing from no to yes in period 4." in schedule.message
     assert "Time alone is expected to move <your> age from 38 to 40." in schedule.message
     assert "$0 to $400 or more, by $100" in schedule.instructions[0]
@@ -339,7 +417,7 @@ def test_horizons_are_for_the_model_as_it_is_now_and_a_schedule_pickles():
     schedule = explainer.schedule({"age": 40, "savings": 0}, 12)
     assert pickle.loads(pickle.dumps(schedule)).message == schedule.message
     explainer.model.fit(GRID, (GRID.savings >= 1000) | GRID.savings.eq(300))
-    assert schedule.horizons.dropna().index[0] == 3
+    assert schedule.horizons.dropna().index[0] == 3 and schedule.horizons.cautions[3]
 
 
 def test_a_long_schedule():

@@ -14,6 +14,7 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
+from .._util.arrays import Ints
 from .._util.text import counted, html, joined
 from .audit import audit
 from .labelled import LabelledResults
@@ -58,6 +59,7 @@ class Plans(Sequence[Plan]):
             Each plan's `status`, `success`, `cost`, `bound`, `score_before`, `score_after` and `evaluations`,
             as in `Plan`. `n_actions` and `n_changed` count its actions and the features that change,
             `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
+            `n_cautions` counts its `cautions`.
         """
         results = self._labelled.results
         columns = {
@@ -72,6 +74,7 @@ class Plans(Sequence[Plan]):
             "diagnosis_evaluations": results.diagnosed,
             "note": results.note,
             "bound": results.bound,
+            "n_cautions": self._caution_counts(),
         }
         return pd.DataFrame(columns, index=self._labelled.index)
 
@@ -176,11 +179,17 @@ class Plans(Sequence[Plan]):
         """
         return cls(read_records(path))
 
+    def _caution_counts(self) -> Ints:
+        results = self._labelled.results
+        return np.asarray(results.against.sum(axis=1) + results.fragile)
+
     def _tally(self) -> str:
         counts = np.bincount(self._labelled.results.status, minlength=len(Status))
         tally = joined(
             [f"{count:,} {status.name}" for status, count in zip(Status, counts, strict=True) if count]
         )
+        if cautioned := np.count_nonzero(self._caution_counts()):
+            tally += f". {cautioned:,} {'has' if cautioned == 1 else 'have'} cautions"
         return f"{counted(len(self), 'plan')}: {tally}." if tally else "0 plans."
 
     def __repr__(self) -> str:
@@ -188,7 +197,10 @@ class Plans(Sequence[Plan]):
 
     def _repr_html_(self) -> str:
         head = self[:10].to_frame()[["status", "cost", "score_before", "score_after"]]
-        head["actions"] = [joined(PlanWording(plan._labelled).action_phrases({})) for plan in self[:10]]
+        wordings = [PlanWording(plan._labelled) for plan in self[:10]]
+        head["actions"] = [joined(wording.action_phrases({})) for wording in wordings]
+        if any(cautions := [wording.cautions_in_brief for wording in wordings]):
+            head["cautions"] = cautions
         words, goal = PlanWording(self._labelled).words, self._labelled.settings.goal
         for column in ("score_before", "score_after"):
             head[column] = ["" if np.isnan(score) else words.score(goal, score) for score in head[column]]

@@ -17,7 +17,7 @@ from .._util.arrays import Floats
 from .._util.text import Name, html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
 from .labelled import LabelledResults
-from .ranges import Ranges, ranges_of, score_alone
+from .ranges import Ranges, ranges_are_quick, ranges_of, score_alone
 from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
@@ -43,7 +43,8 @@ class Plan:
     def status(self) -> str:
         """What is known. The first three are successes.
 
-        - `"optimal"`: valid, and proved to have the least cost plus penalty of all allowed plans.
+        - `"optimal"`: valid, and proved to have the least cost plus charges of all allowed plans. Under the
+          safeguards, that is of those that forgive an overshoot, if any does.
         - `"found"`: valid, with no proof that it is the cheapest.
         - `"already_met"`: the row meets the whole goal as it is.
         - `"infeasible"`: proved that no allowed plan of up to `max_levers` levers meets the goal.
@@ -81,12 +82,12 @@ class Plan:
 
     @property
     def cost(self) -> float:
-        "The cost of every change, without the lever penalty. NaN if there is no plan."
+        "The cost of every change, without the lever penalty or the trends' charges. NaN if there is no plan."
         return float(self._results.cost[0])
 
     @property
     def bound(self) -> float:
-        """A proved lower limit on any plan's cost plus penalty.
+        """A proved lower limit on any plan's cost plus charges.
 
         It is this plan's own if that is optimal, and 0 if none is known.
         """
@@ -200,7 +201,7 @@ class Plan:
         problem, x, actions = self._with_model("ranges")
         holds = self.success and bool(self.actions)
         if holds and problem is not self._problem:  # the model has changed since this plan was made
-            holds = assess(problem, x[None], actions[None]).holds[0]
+            holds = assess(problem.given_way(), x[None], actions[None]).holds[0]
         return ranges_of(problem, x, actions) if holds else Ranges({}, proved=True)
 
     def _rooms(self) -> dict[Name, Room]:
@@ -210,21 +211,27 @@ class Plan:
         for (j, codes), (name, span) in zip(self._ranges.spans.items(), self.ranges.items(), strict=True):
             grid = problem.features.each[j].grid
             beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)
-            rooms[name] = Room(span, open_ended=actions[j] != x[j] and not beyond.any())
+            rooms[name] = Room(span, actions[j] != x[j] and not beyond.any(), self._ranges.proved)
         return rooms
 
     def _promised_rooms(self) -> dict[Name, Room]:
-        "The rooms, if a tolerance was asked for and the model is at hand."
-        promised = self._labelled.settings.tolerance and self._problem is not None and self.actions
-        return self._rooms() if promised else {}
+        "The rooms, if there is a tolerance and the model is at hand. The default one isn't worth a long wait."
+        settings = self._labelled.settings
+        if not settings.tolerance or self._problem is None or not self.actions:
+            return {}
+        return self._rooms() if not settings.gives_way or self._has_quick_ranges else {}
+
+    @cached_property
+    def _has_quick_ranges(self) -> bool:
+        return ranges_are_quick(*self._with_model("ranges"))
 
     def __repr__(self) -> str:
         return f"[{self.status}] {self.message}"
 
     def _repr_html_(self) -> str:
-        wording = PlanWording(self._labelled)
-        table = wording.table(self._promised_rooms())
-        return html(f"[{self.status}] {wording.verdict()}", *([table] if len(table) else []))
+        wording, rooms = PlanWording(self._labelled), self._promised_rooms()
+        verdict, table = wording.verdict(wording.room_notes(rooms, in_table=True)), wording.table(rooms)
+        return html(f"[{self.status}] {verdict}", *([table] if len(table) else []))
 
     def __eq__(self, other: object) -> bool:
         return self._labelled == other._labelled if isinstance(other, Plan) else NotImplemented

@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import count, islice
+from itertools import compress, count, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,6 +53,7 @@ _VERSION_1_HEADER: dict[str, Any] = {"provenance": None, "labels": []}
 _VERSION_1_DUMMIES: dict[str, Any] = {"nested": False, "declared": True, "odd": ()}
 _VERSION_1_GOAL = {"probability": True}
 _VERSION_1_SETTINGS: dict[str, Any] = {"tolerance": 0.0, "plausibility": None, "policy": {}}
+_VERSION_2_SETTINGS = {"safeguards": False, "gives_way": False}
 
 
 def _version_1_bound(record: dict[str, Any], penalty: float) -> Any:
@@ -228,6 +229,7 @@ def shared_json(settings: Settings) -> dict[str, Any]:
     ]
     search = {key: encode(getattr(settings, key)) for key in ("method", *_NUMERIC_SETTINGS)}
     search["policy"] = dict(settings.policy)
+    search |= {"safeguards": True, "gives_way": settings.gives_way} if settings.safeguards else {}
     return {
         "goal": _goal_json(settings.goal),
         "settings": search | {"exclude": _setting_json(settings.exclude), "levers": levers},
@@ -237,7 +239,7 @@ def shared_json(settings: Settings) -> dict[str, Any]:
 
 
 def _read_settings(shared: dict[str, Any]) -> Settings:
-    search, levers = _VERSION_1_SETTINGS | shared["settings"], {}
+    search, levers = _VERSION_1_SETTINGS | _VERSION_2_SETTINGS | shared["settings"], {}
     for spec in search["levers"]:
         limits = {key: _read_setting(value) for key, value in spec.items() if key != "name"}
         levers[decode(spec["name"])] = Lever(**limits)
@@ -245,6 +247,7 @@ def _read_settings(shared: dict[str, Any]) -> Settings:
         _read_goal(shared["goal"]),
         search["method"],
         **{key: decode(search[key]) for key in _NUMERIC_SETTINGS},
+        **{key: _field([search], key, bool)[0] for key in _VERSION_2_SETTINGS},
         policy=dict(search["policy"]),
         exclude=_read_setting(search["exclude"]),
         levers=levers,
@@ -288,9 +291,10 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     used = np.vstack([results.before, results.after, labelled.left_at, labelled.today]).T
     levels, features = index_levels(index), list(map(_column_json, schema.columns, used))
     library = {"library": _library_json(schema.library, schema.header)} if schema.library else {}
+    is_new = labelled.settings.safeguards or library or _keys(features) & _NEW_IN_VERSION_3
     return {
         "format": FORMAT,
-        "version": VERSION if library or _keys(features) & _NEW_IN_VERSION_3 else 2,
+        "version": VERSION if is_new else 2,
         "records": len(index),
         **shared_json(labelled.settings),
         **_sources_json(labelled.settings.provenance),
@@ -386,6 +390,12 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
         **{key: getattr(results, name).tolist() for key, name in _COUNTS.items()},
         "note": results.note,
     }
+    if labelled.settings.safeguards:
+        fields["surcharge"] = results.surcharge.tolist()
+        fields["cautions"] = [
+            {"trend": list(compress(columns, against)), "overshoot": fragile}
+            for against, fragile in zip(results.against.tolist(), results.fragile.tolist(), strict=True)
+        ]
     shared = shared_json(labelled.settings)
     origins = labelled.left_at, labelled.today
     optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
@@ -467,6 +477,20 @@ def _new_values(records: list[Any], kind: str, columns: dict[str, Column]) -> Fl
     return matrix
 
 
+def _read_safeguards(records: list[Any], columns: dict[str, Column], results: ResultArrays) -> None:
+    "Fill in each record's surcharge and cautions."
+    results.surcharge[:] = _values(_amounts("surcharge"), [record["surcharge"] for record in records])
+    if not (results.surcharge >= 0).all():
+        raise ValueError("'surcharge' must be a number of at least 0.")
+    cautions, places = _field(records, "cautions", dict), {key: j for j, key in enumerate(columns)}
+    results.fragile[:] = _field(cautions, "overshoot", bool)
+    for i, keys in enumerate(_field(cautions, "trend", list)):
+        for key in keys:
+            if key not in records[i]["actions"]:
+                raise ValueError(f"It has a caution about {key!r:.80}, which isn't one of its actions.")
+            results.against[i, places[key]] = True
+
+
 def _results(records: list[Any], header: Header) -> ResultArrays:
     for key, shared in header.shared.items():
         if any(record[key] != shared for record in records):
@@ -486,6 +510,8 @@ def _results(records: list[Any], header: Header) -> ResultArrays:
     for key, name in _COUNTS.items():
         getattr(results, name)[:] = _field(records, key, int)
     results.note[:] = _field(records, "note", str)
+    if header.settings.safeguards:
+        _read_safeguards(records, columns, results)
     return results
 
 

@@ -7,7 +7,7 @@ __all__ = ['Change', 'Room', 'room_phrase', 'action_phrase', 'effect_phrase', 'P
 
 # %% ../../nbs/internals/10_plans/03_wording.ipynb #aa80a917
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
 from functools import cached_property
@@ -40,6 +40,7 @@ class Room(NamedTuple):
 
     span: tuple[Any, Any] | list[Any]  # `(low, high)`, or the labels of an unordered category
     open_ended: bool = False  # It runs on to the lever's bound
+    proved: bool = True  # Every value in it holds, and not only those that were tried
 
 
 def _is_amount(words: Words, change: Change) -> bool:
@@ -85,17 +86,15 @@ def action_phrase(words: Words, change: Change, room: Room | None = None) -> str
     return f"{change.verb} {words.name(change.feature)} {move}"
 
 
-_NO_ROOM = "This plan leaves little room: it can stop working if you overshoot its amounts, even slightly."
+_NO_ROOM = "This plan leaves little room: it can stop working if you overshoot, so keep close to its amounts."
 
 
 def _against_the_trend(words: Words, change: Change) -> str:
     doing = {"raise": "Raising", "lower": "Lowering", "change": "Changing", "hold": "Holding"}[change.verb]
-    other = {"raise": "lowering it", "lower": "raising it", "hold": "letting it move"}.get(
-        change.verb, "the other way"
-    )
+    # It doesn't say that the other way helps: that may be closed, and would read as advice.
     return (
-        f"{doing} {words.name(change.feature)} goes against the model's trend: from where it is now, {other} is what "
-        "helps on average. Check that this step makes sense before taking it."
+        f"{doing} {words.name(change.feature)} goes against the model's trend: on average, the model counts "
+        "a change like this against you. Check that this step makes sense before you take it."
     )
 
 
@@ -175,6 +174,34 @@ class PlanWording:
         cautions = [_against_the_trend(self.words, change) for change in self._changes(results.against[0])]
         return cautions + [_NO_ROOM] * bool(results.fragile[0])
 
+    @property
+    def cautions_in_brief(self) -> str:
+        "The same in a few words, for a table."
+        results = self.labelled.results
+        names = [self.words.name(change.feature) for change in self._changes(results.against[0])]
+        phrases = [f"against the trend in {joined(names)}"] if names else []
+        return "; ".join(phrases + ["little room to overshoot"] * bool(results.fragile[0]))
+
+    def exact_values(self, rooms: Mapping[Name, Room]) -> str:
+        '"glucose at 144": the values that the score is for, where the phrases give only their `rooms`.'
+        words, phrases = self.words, []
+        for change in self.actions:
+            span = rooms[change.feature].span if change.feature in rooms else ()
+            if change.after in span and len(set(span)) > 1:
+                phrases.append(
+                    f"{words.name(change.feature)} at {words.value(change.feature, change.after, exact=True)}"
+                )
+        return joined(phrases)
+
+    def room_notes(self, rooms: Mapping[Name, Room], in_table: bool = False) -> list[str]:
+        "Which values the figures are for, unless a table shows them; and whether the `rooms` were only tried."
+        if not self.labelled.settings.safeguards:
+            return []
+        values = "" if in_table else self.exact_values(rooms)
+        tried = any(not room.proved and len(set(room.span)) > 1 for room in rooms.values())
+        notes = [f"these figures are for {values}"] if values else []
+        return notes + ["other values were spot-checked, so the room isn't proved"] * tried
+
     def _verdict_phrases(self) -> list[str]:
         results, settings = self.labelled.results, self.labelled.settings
         status = Status(results.status[0])
@@ -201,13 +228,11 @@ class PlanWording:
             return [moves, self.goal_phrase, "this falls short of the goal"]
         return [now, self.goal_phrase, "no plan was found that meets the goal, though one may exist"]
 
-    def verdict(self) -> str:
-        "What the plan achieves and what is proved of it, or why there is none."
-        return " ".join(
-            filter(
-                None, [*map(sentence, self._verdict_phrases()), *self.cautions, self.labelled.results.note[0]]
-            )
-        )
+    def verdict(self, notes: Sequence[str] = ()) -> str:
+        "What the plan achieves, any `notes` on that, and what is proved of it; or why there is none."
+        phrases = self._verdict_phrases()
+        sentences = [*map(sentence, [*phrases[:1], *notes, *phrases[1:]]), *self.cautions]
+        return " ".join(filter(None, [*sentences, self.labelled.results.note[0]]))
 
     def message(self, rooms: Mapping[Name, Room]) -> str:
         phrases, settings = [], self.labelled.settings
@@ -216,10 +241,11 @@ class PlanWording:
         if effects := [effect_phrase(self.words, change) for change in self.downstream]:
             phrases.append(f"that is expected to move {joined(effects)}")
         results = self.labelled.results
-        if steps and settings.tolerance and not rooms and results.success[0] and not results.fragile[0]:
+        amounts = any(change.verb != "change" for change in self.actions)
+        if amounts and settings.tolerance and not rooms and results.success[0] and not results.fragile[0]:
             much = "any amount" if math.isinf(settings.tolerance) else "a margin"
             phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")
-        return " ".join([*map(sentence, phrases), self.verdict()])
+        return " ".join([*map(sentence, phrases), self.verdict(self.room_notes(rooms))])
 
     def table(self, rooms: Mapping[Name, Room]) -> pd.DataFrame:
         "Each change's kind, and its value before and after."

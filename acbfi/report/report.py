@@ -24,6 +24,7 @@ from .._util.text import capitalised, counted, sentence
 from ..diagnosis.person import Diagnosis
 from ..plans.collection import labelled_results
 from ..plans.plan import Plan
+from ..plans.wording import PlanWording
 from ..problem import Problem
 from .score_chart import score_needed, score_picture
 from ..schedule.schedule import Schedule
@@ -62,11 +63,14 @@ class PlanText:
     actions: list[str]
     effects: list[str]
     score: str
+    cautions: list[str]
+    exact_values: str
 
 
 def _plan_text(problem: Problem, plan: Plan) -> PlanText:
     score = problem.features.words.score(problem.goal, plan.score_after)
-    return PlanText(plan.instructions, plan.consequences, score)
+    values = PlanWording(labelled_results(plan)).exact_values(plan._rooms() if plan.actions else {})
+    return PlanText(plan.instructions, plan.consequences, score, plan.cautions, values)
 
 # %% ../../nbs/internals/12_report/02_report.ipynb #ca9c8fc3
 _MOST_STEPS = 13
@@ -91,12 +95,12 @@ def schedule_text(problem: Problem, schedule: Schedule, horizon: int, period_nam
         cells = [words.value(name, values[name], exact=period == last) for name in names]
         steps.append((f"After {counted(period, period_name)}" if period else "Now", cells))
     wording = replace(schedule._wording, period_name=period_name)
-    actions = list(map(sentence, wording.action_phrases(with_rooms=True)))
+    actions = list(map(sentence, wording.action_phrases(wording.rooms)))
     return ScheduleText(
         schedule.periods,
         counted(last, period_name),
         counted(horizon, period_name),
-        PlanText(actions, wording.consequences, words.score(problem.goal, schedule.plan.score_after)),
+        replace(_plan_text(problem, schedule.plan), actions=actions, effects=wording.consequences),
         [capitalised(words.name(name)) for name in names],
         steps,
     )

@@ -20,7 +20,7 @@ from ..plans.collection import Plans
 from ..plans.labelled import with_labels
 from ..plans.plan import Plan
 from ..problem import Problem
-from .earliest import period_plans
+from .earliest import earliest_plan, plan_by_period
 from .timeline import Timeline, timeline_of
 from .wording import ScheduleWording
 from ..search.results import ResultArrays, Settings, Status, blank_results
@@ -55,7 +55,7 @@ class Schedule:
         """What is known, with the meanings of `Plan.status` for the question "when?".
 
         - `"optimal"`: no earlier period has a plan, and none for this period is cheaper. Waiting alone may be
-          that plan.
+          that plan. Under the safeguards, that is of the plans that forgive an overshoot, if any period has one.
         - `"found"`: the goal can be met then, but an earlier period or a cheaper plan hasn't been ruled out.
         - `"already_met"`: the goal is met now.
         - `"infeasible"`: proved that it can't be met within these periods.
@@ -101,15 +101,20 @@ class Schedule:
 
     @cached_property
     def horizons(self) -> pd.DataFrame:
-        "The cheapest plan at each period, with its status, cost and score. Waiting is often cheaper."
+        """The cheapest plan at each period: its `status`, `cost`, `score_after`, `actions` and `cautions`.
+
+        Waiting is often cheaper. A period before the schedule's may have a plan that can't be overshot.
+        """
         if self.status == "invalid_row":
             raise ValueError(f"There are no horizons. {self.message}")
         timeline = replace(self._timeline, problem=self._timeline.problem.current())
-        results = period_plans(timeline, until_first=False).results
+        results = plan_by_period(timeline)
         index = pd.RangeIndex(len(results.status), name="period")
-        plans = Plans(with_labels(results, self._timeline.problem.schema, index, self._settings))
+        plans = Plans(with_labels(results, timeline.problem.schema, index, self._settings, timeline.problem))
         table = plans.to_frame()[["status", "cost", "score_after"]]
-        return table.assign(actions=[plan.actions for plan in plans])
+        return table.assign(
+            actions=[plan.actions for plan in plans], cautions=[plan.cautions for plan in plans]
+        )
 
     @cached_property
     def _wording(self) -> ScheduleWording:
@@ -118,7 +123,7 @@ class Schedule:
     @property
     def instructions(self) -> list[str]:
         "One sentence for each action, from today's value and with its pace."
-        return list(map(sentence, self._wording.action_phrases(with_rooms=True)))
+        return list(map(sentence, self._wording.action_phrases(self._wording.rooms)))
 
     @property
     def message(self) -> str:
@@ -150,7 +155,7 @@ def schedule_of(
         results, path = blank_results(rows.X[[i]]), None
         results.status[0], results.note[0] = Status.invalid_row, rows.faults[i]
     else:
-        results, path = period_plans(timeline, until_first=True)
+        results, path = earliest_plan(timeline)
     return Schedule(timeline, results, path, rows.index[i : i + 1], settings)
 
 
@@ -176,8 +181,8 @@ class Schedules(Sequence[Schedule]):
         Returns
         -------
         DataFrame
-            The `status`, the `periods` that it takes, `score_now`, and the plan's `cost`, `score_after` and
-            `actions`.
+            The `status`, the `periods` that it takes, `score_now`, and the plan's `cost`, `score_after`,
+            `actions` and `n_cautions`.
         """
         results = [schedule._results for schedule in self]
         columns = {
@@ -187,6 +192,7 @@ class Schedules(Sequence[Schedule]):
             "score_now": [each.score_before[0] for each in results],
             "score_after": [each.score_after[-1] for each in results],
             "actions": [schedule.plan.actions for schedule in self],
+            "n_cautions": [len(schedule.plan.cautions) for schedule in self],
         }
         return pd.DataFrame(columns, index=self._index)
 

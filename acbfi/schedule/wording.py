@@ -6,6 +6,7 @@
 __all__ = ['ScheduleWording']
 
 # %% ../../nbs/internals/11_schedule/04_wording.ipynb #eacce48f
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,11 +14,11 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
-from .._util.text import brief, counted, joined, sentence
+from .._util.text import Name, brief, counted, joined, sentence
 from ..domain.labels import Words
 from ..plans.plan import Plan
 from ..plans.wording import Change, PlanWording, Room, action_phrase, effect_phrase, room_phrase
-from .earliest import NO_PATH, NO_STEPS, NO_VALUE
+from .earliest import FRAGILE_ONLY, NO_PATH, NO_STEPS, NO_VALUE
 from .paths import total_moved
 from .timeline import Timeline
 from ..search.results import ResultArrays, Status
@@ -60,8 +61,11 @@ class ScheduleWording:
         "Whether every period before the last has been ruled out."
         return bool((self.results.status[:-1] == Status.infeasible).all())
 
-    def action_phrases(self, with_rooms: bool) -> list[str]:
-        rooms = self.plan._rooms() if with_rooms and self.plan.actions else {}
+    @property
+    def rooms(self) -> dict[Name, Room]:
+        return self.plan._rooms() if self.plan.actions else {}
+
+    def action_phrases(self, rooms: Mapping[Name, Room]) -> list[str]:
         changes = self._plan_wording.actions
         return [self._paced_action(change, rooms.get(change.feature)) for change in changes]
 
@@ -97,6 +101,11 @@ class ScheduleWording:
             else f"is met in {self.duration}, just by waiting"
         )
         proof = "No plan gets there sooner" if self.is_earliest else "A quicker plan may exist"
+        if FRAGILE_ONLY in (notes := self.results.note.tolist()):
+            first = notes.index(FRAGILE_ONLY)
+            when = f"in {counted(first, self.period_name)}" if first else "now"
+            proof = f"It could be met {when}, but only by a plan that can fail if it is overshot"
+            proof = proof if self.is_earliest else proof.replace("but only by", "by")
         return f"The goal {how}. {proof}."
 
     @cached_property
@@ -177,16 +186,17 @@ class ScheduleWording:
         return f"{room_phrase(words, change, target)}{pace} ({aside})"
 
     def _how(self) -> list[str]:
-        problem, plan = self.timeline.problem, self.plan
-        phrases = self.action_phrases(with_rooms=bool(problem.tolerance))
+        plan, rooms = self.plan, self.plan._promised_rooms()
+        phrases = self.action_phrases(rooms)
         for subject, by_drift in (("that", False), ("time alone", True)):
             if effects := self.effect_phrases(by_drift):
                 phrases.append(f"{subject} is expected to move {joined(effects)}")
         score = self._plan_wording.score_change(self.results.score_before[0], plan.score_after)
         phrases.append(score + (f", at a cost of {brief(plan.cost, 3)}" if plan.actions else ""))
+        phrases += self._plan_wording.room_notes(rooms)
         if plan.status == "optimal" and self.is_earliest:
             phrases.append(f"no allowed plan that is as quick is cheaper{self._plan_wording.penalty_clause}")
-        return list(map(sentence, phrases))
+        return [*map(sentence, phrases), *plan.cautions]
 
     def _why_not(self) -> list[str]:
         timeline, results, problem = self.timeline, self.results, self.timeline.problem.current()

@@ -130,6 +130,7 @@ class Settings:
     version: str = field(default_factory=_installed)  # Of acbfi
     tolerance: float = 0.0
     safeguards: bool = False
+    gives_way: bool = False  # The tolerance is the safeguards' default, and not a binding one
     plausibility: float | None = None
     policy: Mapping[str, str] = field(default_factory=dict)
     labels: Mapping[Name, Label] = field(default_factory=dict, compare=False)  # They only change the wording
