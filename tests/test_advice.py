@@ -16,7 +16,9 @@ from sklearn.linear_model import LogisticRegression
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Lever, make_challengers
+from acbfi.table.cost import CLEAR, UNCLEAR, WEAK
 
+CLARITY = {0: "clear", CLEAR: "clear", WEAK: "weak", UNCLEAR: "unclear"}
 PENALTY, LEVERS = 0.5, 2
 MODELS = {
     "forest": RandomForestClassifier(6, random_state=0),
@@ -72,8 +74,21 @@ class Case:
         rows, cost = self.world.play(row, plans)
         return self.meets(rows) & np.isfinite(cost)
 
+    def trends(self, row):
+        """The explainer's own. No scale here is wide enough for a quarter of it to reach another value."""
+        codes = self.explainer._for_default_search().trends.at(row.to_numpy(float))[0]
+        return {name: (np.sign(code), CLARITY[abs(code)]) for name, code in zip(row, codes, strict=True)}
+
+    def objective(self, row, plan):
+        if not plan.success:
+            return np.inf
+        charged, bare = (
+            self.world.play(row, [plan.actions], self.trends(row), each)[1][0] for each in (PENALTY, 0)
+        )
+        return plan.cost + charged - bare + PENALTY * len(plan.actions)
+
     def cheapest(self, row, world=None, levers=LEVERS):
-        """The least cost plus penalty of each set of levers that works."""
+        """The least cost plus charges of each set of levers that works."""
         world = world or self.world
         options = {name: world.options(name, row[name].iloc[0]) for name in world.allowed}
         plans = [
@@ -82,16 +97,12 @@ class Case:
             for names in itertools.combinations(options, size)
             for values in itertools.product(*map(options.get, names))
         ]
-        (rows, costs), best = world.play(row, plans), {}
+        (rows, costs), best = world.play(row, plans, self.trends(row), PENALTY), {}
         for plan, cost in itertools.compress(
             zip(plans, costs, strict=True), self.meets(rows) & np.isfinite(costs)
         ):
             best[frozenset(plan)] = min(best.get(frozenset(plan), np.inf), cost + PENALTY * len(plan))
         return best
-
-
-def objective(plan):
-    return plan.cost + PENALTY * len(plan.actions) if plan.success else np.inf
 
 
 def nested(a, b):
@@ -113,7 +124,9 @@ def test_plans_satisfy_every_challenger_and_stay_exact(case):
         assert plan.success == case.meets(plan.counterfactual)[0]
         assert plan.score_after == pytest.approx(case.models[0].predict_proba(plan.counterfactual)[0, 1])
         if not case.general:
-            assert plan.status in ("optimal", "infeasible") and objective(plan) == pytest.approx(best)
+            assert plan.status in ("optimal", "infeasible") and case.objective(row, plan) == pytest.approx(
+                best
+            )
 
 
 def test_challengers_of_other_families():
@@ -123,7 +136,7 @@ def test_challengers_of_other_families():
     ]
     for row, plan in zip(case.people(), case.explain(case.domain).prescribe_many(case.rows), strict=True):
         assert plan.status in ("optimal", "infeasible")
-        assert objective(plan) == pytest.approx(min(case.cheapest(row).values(), default=np.inf))
+        assert case.objective(row, plan) == pytest.approx(min(case.cheapest(row).values(), default=np.inf))
 
 
 def test_ranges_hold_together(case):
@@ -168,7 +181,7 @@ def test_alternatives_are_the_cheapest_sets_that_dont_nest(case, monkeypatch):
         several += len(choices) > 1
         for plan in (plan for plan in choices if plan.success):
             assert frozenset(plan.actions) in left and case.holds(row, [plan.actions])[0]
-            assert case.general or objective(plan) == pytest.approx(min(left.values()))
+            assert case.general or case.objective(row, plan) == pytest.approx(min(left.values()))
             left = {
                 levers: cost for levers, cost in left.items() if not nested(levers, frozenset(plan.actions))
             }
@@ -223,7 +236,7 @@ def test_a_persons_limits_equal_a_rebuilt_explainer(case):
         assert (own.status, own.actions, own.downstream) == (plan.status, plan.actions, plan.downstream)
         assert own.ranges == plan.ranges and own == case.explainer.alternatives(row, 1, **limits)[0]
         best = min(case.cheapest(row, world).values(), default=np.inf)
-        assert case.general or objective(own) == pytest.approx(best)
+        assert case.general or case.objective(row, own) == pytest.approx(best)
     assert case.explainer.prescribe_many(case.rows) == before and case.explainer.features.equals(table)
 
 

@@ -110,7 +110,9 @@ def overshoots(world, row, plan, tolerance):
 def test_tolerance_and_plausibility_equal_brute_force(seed):
     world, model, domain, goal, meets = make_case(seed)
     tolerance, share = [0.4, 1, math.inf, 0, 0.7][seed % 5], [None, 0.3][seed // 2 % 2]
-    explainer = Explainer(model, world.X, domain, **goal, tolerance=tolerance, plausibility=share)
+    explainer = Explainer(
+        model, world.X, domain, **goal, tolerance=tolerance, plausibility=share, safeguards=False
+    )
     background = pd.DataFrame(explainer.scm.sample, columns=world.X.columns)
     usual = IsolationForest(random_state=0).fit(background).score_samples
     rows = world.X[~meets(world.X)].head(4)
@@ -223,7 +225,8 @@ def test_a_lever_that_the_graph_moves_is_overshot_away_from_where_it_was_left(se
     domain = Domain([("a", "b")], [], levers=levers, mechanisms={"b": "linear"})
     rows = X[~model.predict(X).astype(bool)].head(4)
     with patch("acbfi.search.solve._search"), patch("acbfi.search.solve._enumerate"):
-        plans = Explainer(model, X, domain, desired=True, tolerance=tolerance).prescribe_many(rows)
+        explainer = Explainer(model, X, domain, desired=True, tolerance=tolerance, safeguards=False)
+        plans = explainer.prescribe_many(rows)
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
         options = world.plans(row, 2)

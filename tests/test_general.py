@@ -21,6 +21,7 @@ from acbfi.search.local_search.search import General
 KINDS = ["binary", "multiclass", "interval", "flat", "challenged"]
 SQUARE = pd.DataFrame(np.random.default_rng(0).integers(0, 101, (400, 4)), columns=list("abcd"))
 ORIGIN = dict.fromkeys("abcd", 10)
+BARE = {"max_levers": 2, "safeguards": False}  # as the brute force has it
 
 
 def make_case(kind, seed):
@@ -35,14 +36,14 @@ def make_case(kind, seed):
     if kind == "interval":
         model = fit(SVR(), y)
         low, high = np.quantile(model.predict(X), [0.65, 0.75])
-        explainer = Explainer(model, X, domain, desired=(low, high), max_levers=2)
+        explainer = Explainer(model, X, domain, desired=(low, high), **BARE)
         return world, explainer, lambda rows: pd.Series(model.predict(rows)).between(low, high).to_numpy()
     models = [fit(SVC(), pd.qcut(y, 3, labels=False) if kind == "multiclass" else labels)]
     models += [fit(SVC(gamma=0.5), labels)] if kind == "challenged" else []
     if kind == "flat":
-        explainer = Explainer(models[0].predict, X, domain, desired=(1, None), max_levers=2)
+        explainer = Explainer(models[0].predict, X, domain, desired=(1, None), **BARE)
     else:
-        explainer = Explainer(models[0], X, domain, desired=1, max_levers=2, challengers=models[1:])
+        explainer = Explainer(models[0], X, domain, desired=1, **BARE, challengers=models[1:])
     return world, explainer, lambda rows: np.all([model.predict(rows) == 1 for model in models], axis=0)
 
 
@@ -220,14 +221,16 @@ def test_a_fast_copy_spares_the_real_model(diabetes, monkeypatch):
     assert plan.status == "found" and 0 < sum(scored) < 10 < plan.evaluations
 
 
-def test_a_person_with_few_plans_needs_no_search():
+# The safeguards add a call to fit the trends, one to choose among overshoots, and one to confirm them.
+@pytest.mark.parametrize(("safeguards", "most_calls"), [(False, 4), (True, 7)])
+def test_a_person_with_few_plans_needs_no_search(safeguards, most_calls):
     calls = []
     X = pd.DataFrame(np.random.default_rng(0).integers(0, 5, (200, 3)), columns=list("abc"))
     model = lambda rows: calls.append(1) or rows.a * rows.b * rows.c  # noqa: E731
-    explainer = Explainer(model, X, Domain(immutable=[]), desired=(27, None))
+    explainer = Explainer(model, X, Domain(immutable=[]), desired=(27, None), safeguards=safeguards)
     calls.clear()
     plan = explainer.prescribe(dict.fromkeys("abc", 1))
-    assert plan.status == "optimal" and sum(plan.actions.values()) == 9 and len(calls) <= 4
+    assert plan.status == "optimal" and sum(plan.actions.values()) == 9 and len(calls) <= most_calls
 
 
 def test_three_hundred_features_take_few_rows_and_any_batch():

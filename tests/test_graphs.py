@@ -54,7 +54,7 @@ def test_trees_behind_a_deep_graph_equal_brute_force(seed):
     )
     model.fit(X, (y < y.quantile(0.8)).astype(int))
     penalty = float(rng.choice([0, 0.1]))
-    explainer = Explainer(model, X, domain, desired=0, lever_penalty=penalty)
+    explainer = Explainer(model, X, domain, desired=0, lever_penalty=penalty, safeguards=False)
     meets = lambda rows: model.predict(rows) == 0  # noqa: E731
     check_against_brute_force(world, explainer, meets, 3, penalty, people=3)
     if seed < 2:  # with no room to list a leaf for each of its causes

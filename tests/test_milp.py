@@ -75,7 +75,7 @@ def test_a_hundred_trees_on_fine_steps():
     )
     domain = Domain(immutable=[], levers=dict.fromkeys(X, Lever(step=STEP)))
     rows = X[model.predict(X) == 0].head(4)
-    plans = Explainer(model, X, domain, desired=True, threshold=0.85).prescribe_many(rows)
+    plans = Explainer(model, X, domain, desired=True, threshold=0.85, safeguards=False).prescribe_many(rows)
     assert max(len(plan.actions) for plan in plans) > 1
     for plan, x in zip(plans, rows.to_numpy(), strict=True):
         assert plan.status == "optimal"

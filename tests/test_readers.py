@@ -44,7 +44,7 @@ def test_family(family, seed):
     world, domain, y = make_world(rng, seed % 2 == 0)[:3]
     text = [name for name in world.X if not pd.api.types.is_numeric_dtype(world.X[name])]
     model, goal, meets = FAMILIES[family](rng, world.X, y, text)
-    explainer = Explainer(model, world.X, domain, **goal, max_levers=2, lever_penalty=0.1)
+    explainer = Explainer(model, world.X, domain, **goal, max_levers=2, lever_penalty=0.1, safeguards=False)
     assert "Search: exact" in repr(explainer), repr(explainer)
 
     problem = explainer._problem

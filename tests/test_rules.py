@@ -105,14 +105,16 @@ ROW = {"amount": 12, "income": 10, "idle": 3, "ratio": 1.2}
 METHODS = ["auto", "igbs", "untargeted", "wachter", "shap"]
 
 
+# With the safeguards, the rule must also hold if the amount is overshot to 7.
+@pytest.mark.parametrize(("safeguards", "idle"), [(False, 6), (True, 7)])
 @pytest.mark.parametrize("opaque", [False, True])
-def test_a_move_that_only_a_rule_needs(opaque):
+def test_a_move_that_only_a_rule_needs(opaque, safeguards, idle):
     model, desired = (TREE.predict, (1, None)) if opaque else (TREE, True)
     domain = replace(DOMAIN, rules=["amount + idle >= 14"])
-    plan = Explainer(model, LOANS, domain, desired=desired).prescribe(ROW)
+    plan = Explainer(model, LOANS, domain, desired=desired, safeguards=safeguards).prescribe(ROW)
     assert (plan.status, plan.actions, plan.downstream) == (
         "optimal",
-        {"amount": 8, "idle": 6},
+        {"amount": 8, "idle": idle},
         {"ratio": 0.8},
     )
 

@@ -127,7 +127,14 @@ def explained(steps, final, X=DATA, among=None, **levers):
     model = make_pipeline(*steps, clone(final).fit(columns, SCORE))
     levers = {"pay": Lever(step=1), "hours": Lever(step=1)} | levers
     desired = (float(np.quantile(model.predict(X if among is None else among), 0.7)) - 1e-4, None)
-    return Explainer(model, X, Domain(immutable=[], levers=levers), desired=desired, lever_penalty=PENALTY)
+    return Explainer(
+        model,
+        X,
+        Domain(immutable=[], levers=levers),
+        desired=desired,
+        lever_penalty=PENALTY,
+        safeguards=False,
+    )
 
 
 def copy_in(explainer):

@@ -25,6 +25,7 @@ PAY, ROW = Domain(mutable=["pay"]), {"pay": 20, "branch": 7}
 
 
 def excepted(rows):
+    """A single value, which only the bare optimum aims for."""
     return (rows.branch == 7) & (rows.pay == 23)
 
 
@@ -53,7 +54,9 @@ class OwnStep(TransformerMixin, BaseEstimator):
 )
 def test_a_subclass_keeps_its_own_predict(model, frozen):
     model.fit(X, y)
-    plan = Explainer(FrozenEstimator(model) if frozen else model, X, PAY, desired=1).prescribe(ROW)
+    plan = Explainer(
+        FrozenEstimator(model) if frozen else model, X, PAY, desired=1, safeguards=False
+    ).prescribe(ROW)
     assert plan.actions == {"pay": 23}
 
 
@@ -63,7 +66,7 @@ def test_a_subclass_keeps_its_own_predict(model, frozen):
 def test_an_attribute_earns_a_step_no_trust(name):
     model = make_pipeline(OwnStep(), DecisionTreeClassifier()).fit(X, y)
     setattr(model[0], name, StandardScaler().fit(X) if name == "acts_like" else None)
-    explainer = Explainer(model, X, PAY, desired=1)
+    explainer = Explainer(model, X, PAY, desired=1, safeguards=False)
     assert "Search: general" in repr(explainer) and explainer.prescribe(ROW).actions == {"pay": 23}
 
 
