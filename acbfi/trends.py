@@ -23,7 +23,6 @@ from .table.features import Features
 _KNOTS = 24  # Values tried for each feature
 _FEWEST_ROWS, _MOST_ROWS = 16, 64  # That each is tried on
 _CELLS = 20_000_000  # Scored in all, unless that would leave too few rows
-_SUREST = 0.995  # A probability beyond this has no more log-odds
 
 
 class Effect(NamedTuple):
@@ -55,12 +54,21 @@ def average_effects(
     count = int(np.clip(_CELLS // (_KNOTS * len(knots) * d), _FEWEST_ROWS, _MOST_ROWS))
     grids = [np.broadcast_arrays(present[j][:count], j, values[:, None]) for j, (values, _) in knots.items()]
     who, levers, values = (np.concatenate([grid[k].ravel() for grid in grids]) for k in range(3))
-    scores = np.empty(len(who))
-    for part in chunks(len(who), rows_in_budget(d)):
-        actions = Actions(who[part], levers[part, None], values[part, None])
-        scores[part] = score(graph.apply(sample, actions, by_feature=False)[0])
+    scores, ends = np.full(len(who), np.nan), np.cumsum([grid[0].size for grid in grids])
+    # The user's own mechanism may refuse values that no plan would reach. That costs only one feature its trend.
+    by_feature = map(slice, [0, *ends], ends)
+    for part in by_feature if graph.in_python else chunks(len(who), rows_in_budget(d)):
+        try:
+            rows, _ = graph.apply(
+                sample, Actions(who[part], levers[part, None], values[part, None]), by_feature=False
+            )
+        except Exception:
+            if not graph.in_python:
+                raise
+        else:
+            scores[part] = score(rows)
     effects = {}
-    for j, own in zip(knots, np.split(scores, np.cumsum([grid[0].size for grid in grids])[:-1]), strict=True):
+    for j, own in zip(knots, np.split(scores, ends[:-1]), strict=True):
         by_knot = own.reshape(len(knots[j][0]), -1)
         if (scored := np.isfinite(by_knot).all(axis=0)).any():
             effects[j] = Effect(*knots[j], by_knot[:, scored])
@@ -70,6 +78,7 @@ def average_effects(
 _BANDWIDTH = 0.45  # As a share of the background
 _STEADY = 0.8  # The net change of an effect that goes one way, over all its ups and downs
 _STRONG, _FLAT = 0.4, 0.03  # Of the strongest lever's slope
+_LEAST_CHANCE = 0.005
 _ROUNDING = 1e-6  # Of the scores' spread
 
 
@@ -113,11 +122,18 @@ def _local_slopes(shares: Floats, means: Floats) -> Floats:
     return np.asarray((weights * offsets) @ (means - means[0]) / (weights * offsets**2).sum(axis=1))
 
 
+def _log_odds(chances: dict[int, Floats]) -> dict[int, Floats]:
+    "A chance of 0 or 1, as a forest gives, counts as a little beyond the usual ones."
+    usual = np.median(np.concatenate([np.minimum(own, 1 - own).ravel() for own in chances.values()]))
+    least = np.clip(usual / 10, 1e-12, _LEAST_CHANCE) if usual > 0 else _LEAST_CHANCE
+    return {j: logit(own.clip(least, 1 - least)) for j, own in chances.items()}
+
+
 def fit_trends(effects: dict[int, Effect], features: int, is_probability: bool) -> Trends:
     "The trends in these `effects`, among this many `features`."
+    scores = {j: each.scores for j, each in effects.items()}
     means = {
-        j: (logit(each.scores.clip(1 - _SUREST, _SUREST)) if is_probability else each.scores).mean(axis=1)
-        for j, each in effects.items()
+        j: own.mean(axis=1) for j, own in (_log_odds(scores) if is_probability and scores else scores).items()
     }
     slopes = {j: _local_slopes(effects[j].shares, own) for j, own in means.items()}
     strongest = max((np.abs(own).mean() for own in slopes.values()), default=0)

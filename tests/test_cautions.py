@@ -69,7 +69,10 @@ def test_records_and_pickles_keep_the_cautions(plans, tmp_path):
 def test_records_store_the_setting(options, stored, tmp_path):
     reloaded(explainer_for(**options).prescribe_many(ROWS), tmp_path / "plans")
     header = json.loads((tmp_path / "plans").read_text("utf-8").splitlines()[0])
-    assert (header["version"], *map(header["settings"].get, ["safeguards", "tolerance", "gives_way"])) == stored
+    assert (
+        header["version"],
+        *map(header["settings"].get, ["safeguards", "tolerance", "gives_way"]),
+    ) == stored
 
 
 @pytest.mark.parametrize(
@@ -106,13 +109,17 @@ def test_the_ranges_of_default_plans_hold_by_brute_force(seed, opaque):
     if opaque:
         model, goal = (lambda rows: meets(rows) * 1), (1, None)
     rows = world.X[~meets(world.X)].head(6)
-    for i, plan in enumerate(Explainer(model, world.X, domain, desired=goal, max_levers=2).prescribe_many(rows)):
+    for i, plan in enumerate(
+        Explainer(model, world.X, domain, desired=goal, max_levers=2).prescribe_many(rows)
+    ):
         if not plan.success:
             continue
         proved = "was tried at" not in plan.slack
         assert proved == ("spot-checked" not in plan.message) and (proved or opaque)
         spans = [
-            span if isinstance(span, list) else range(span[0], span[1] + 1, 1 if proved or name == "flag" else 3)
+            span
+            if isinstance(span, list)
+            else range(span[0], span[1] + 1, 1 if proved or name == "flag" else 3)
             for name, span in plan.ranges.items()
         ]
         if proved or len(spans) == 1:

@@ -316,3 +316,10 @@ def test_the_bundled_domains_fit_their_data(name):
     for domain in (data.domain, data.paper_domain):
         explainer = Explainer(lambda rows: np.zeros(len(rows)), data.X, domain, desired=(0, None))
         assert explainer.prescribe(data.X.iloc[0]).status == "already_met"
+
+
+def test_an_infeasible_names_a_gap_that_leaves_a_formula_with_no_value():
+    plan = Explainer(TREE, LOANS, DOMAIN, desired=True).prescribe(ROW | {"income": None})
+    assert (
+        plan.status == "infeasible" and "'ratio' is computed from, as this row lacks 'income'" in plan.message
+    )

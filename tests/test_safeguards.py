@@ -1,6 +1,7 @@
 """The trend's charge and the tolerance that gives way, against brute force through the real model."""
 
 import itertools
+import math
 import os
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 from families import FAMILIES
 from oracle import World
+from scipy.special import expit
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
@@ -270,3 +272,26 @@ def test_the_trend_follows_a_refit_and_not_the_backgrounds_order(people):
 def test_safeguards_must_be_true_or_false():
     with pytest.raises(TypeError, match="safeguards must be True or False"):
         Explainer(LEDGE, RANGE, desired=True, safeguards="no")
+
+
+@pytest.mark.parametrize("base", [-3, -9])
+def test_a_rare_outcome_has_a_trend_too(base):
+    X = pd.DataFrame({"a": range(101)})
+
+    def chances(rows):
+        risk = expit(base + 0.02 * rows.a - 1.2 * rows.a.between(84, 95))
+        return np.column_stack([1 - risk, risk])
+
+    explainer = Explainer(chances, X, Domain(immutable=[]), desired=0, threshold=1 - expit(base + 0.901))
+    assert explainer.features.trend["a"] == "down" and explainer.prescribe({"a": 80}).actions == {"a": 45}
+
+
+def test_a_mechanism_that_refuses_values_which_no_plan_reaches_costs_no_plan():
+    X = pd.DataFrame({"a": range(100), "b": range(5, 105), "s": math.sqrt(5)})
+    mechanism = {"s": lambda rows: [math.sqrt(b - a) for a, b in zip(rows.a, rows.b, strict=True)]}
+    domain = Domain(
+        [("a", "s"), ("b", "s")], mutable=["a"], levers={"a": Lever("down")}, mechanisms=mechanism
+    )
+    assert Explainer(lambda rows: rows.a, X, domain, desired=(None, 20)).prescribe(X.iloc[50]).actions == {
+        "a": 20
+    }

@@ -106,7 +106,9 @@ class Case:
         for name, value in plan.items():
             further = np.arange(int(TOLERANCE * self.world.scale(name)) * (name != "flag") + 1)
             spans.append(np.clip(value + np.sign(value - base[name].item()) * further, 0, 7))
-        rows = self.world.play(base, [dict(zip(plan, each, strict=True)) for each in itertools.product(*spans)])[0]
+        rows = self.world.play(
+            base, [dict(zip(plan, each, strict=True)) for each in itertools.product(*spans)]
+        )[0]
         return self.model.predict(rows).all() and self.lawful(row, rows).all()
 
     def cheapest_by_period(self, row, trends=lambda row: ()):
@@ -172,7 +174,10 @@ def test_both_safeguards_at_every_period_equal_brute_force(seed):
         gives_way = np.isinf(forgiving).all()
         best = bare if gives_way else forgiving
         earliest = next(iter(np.flatnonzero(np.isfinite(best))), None)
-        assert (schedule.status, schedule.periods) == ("infeasible" if earliest is None else "optimal", earliest)
+        assert (schedule.status, schedule.periods) == (
+            "infeasible" if earliest is None else "optimal",
+            earliest,
+        )
         if earliest is not None:
             plan = schedule.plan
             own = case.world.play(case.drifted(row, earliest), [plan.actions], trends(row), 0.5)[1]
@@ -219,7 +224,9 @@ def test_the_trend_is_the_one_at_the_drifted_row():
     explainer = Explainer(score, X, domain, desired=(90, None))
     assert explainer.features.trend.income.startswith("up until")
     plan = explainer.schedule({"income": 30, "month": 0}, 1).plan
-    assert (plan.actions, plan.cautions) == ({"income": 60}, []) and plan.bound == pytest.approx(plan.cost + 0.5)
+    assert (plan.actions, plan.cautions) == ({"income": 60}, []) and plan.bound == pytest.approx(
+        plan.cost + 0.5
+    )
 
 
 GRID = pd.DataFrame(

@@ -142,7 +142,8 @@ def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
         feature, name = features.each[j], features.quoted_name(j)
         if j in problem.excluded:
             value = features.words.value(feature.name, feature.column.value(actions[j]), exact=True)
-            return f"A plan exists if {name} isn't excluded: setting it to {value} would do."
+            with_others = ", with other actions" if acted[1:] else ""
+            return f"A plan exists if {name} isn't excluded: setting it to {value} would do{with_others}."
         if objection := features.objection(j, x[j], actions[j]):
             low, high = feature.bounds
             assumed = (
@@ -243,7 +244,7 @@ def _blame(problem: Problem, plans: ResultArrays) -> list[str]:
     if problem.tolerance:
         lows, highs = overshoot_boxes(problem, X, A).transpose(1, 0, 2)
         overshot, _ = problem.apply(X, np.where(lows < A, lows, highs))
-        fragile = ~assess(problem.without(stated), X, A).holds
+        fragile, robust = ~assess(problem.without(stated), X, A).holds, assess(problem, X, A).holds
     for condition in stated:
         holds = condition.judge(problem.schema, X, plans.after).met
         for i in np.flatnonzero(~holds):
@@ -260,7 +261,7 @@ def _blame(problem: Problem, plans: ResultArrays) -> list[str]:
             )
             sentences[i] += _assumed_values(features.each[j])
     for k, own in enumerate(names if problem.tolerance else ()):
-        if fragile[k] or not own:
+        if fragile[k] or not own and not robust[k]:
             own.append(f"the tolerance for overshooting (tolerance={problem.tolerance:g})")
     return [
         " ".join([f"The goal could be met but for {joined(own)}.", *more]) if own else ""
@@ -323,4 +324,16 @@ def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
             )
         elif not any(map(len, features.moves(j, x[j]))) and not feature.lever.given.keys() - _NOT_LIMITS:
             notes += [f"No plan may set {name}.", *feature.assumptions]
+    for j, mechanism in problem.propagator.mechanisms.items():
+        lacking = [features.quoted_name(i) for i in mechanism.parents if np.isnan(known[i])]
+        if (
+            features.each[j].role == "derived"
+            and problem.propagator.descendants[j]
+            and lacking
+            and not np.isnan(known[j])
+        ):
+            notes.append(
+                f"No plan may change what {features.quoted_name(j)} is computed from, "
+                f"as this row lacks {joined(lacking)}."
+            )
     return notes

@@ -34,7 +34,7 @@ from acbfi.search.infeasibility import (
 )
 from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
-from .robustness import MOST_OVERSHOOTS, count_overshoots, remember_refused
+from .robustness import all_overshoots_tried, remember_refused
 from .rounds import Proposal, Search
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #50e74fe4
@@ -178,7 +178,7 @@ def _enumerate(batch: _Batch, people: Ints, most: int) -> None:
     proved[better] = batch.offer(people[better], tried.actions[better])
     if problem.tolerance:
         actions = np.where(results.acted[people], results.after[people], np.nan)
-        proved &= count_overshoots(problem, results.before[people], actions) <= MOST_OVERSHOOTS
+        proved &= all_overshoots_tried(problem, results.before[people], actions)
     results.status[people[proved]] = np.where(
         results.success[people[proved]], Status.optimal, Status.infeasible
     )
@@ -218,20 +218,7 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
         results.note[i] = " ".join(filter(None, notes))
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #dbcc65c9
-def _give_way(batch: _Batch, people: Ints, explain: bool) -> None:
-    problem, old = batch.problem, batch.results.take(people)
-    new = solve(problem.given_way(), old.before, explain=explain)
-    new.evaluations[:], new.diagnosed[:] = new.evaluations + old.evaluations, new.diagnosed + old.diagnosed
-    new.fragile[:] = new.success
-    if (unsure := new.success & old.undecided).any():
-        actions = np.where(new.acted, new.after, np.nan)[unsure]
-        new.fragile[unsure] = ~assess(problem, new.before[unsure], actions).holds
-        new.status[unsure & new.fragile] = Status.found
-    batch.results.put(people, new)
-
-
-def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> ResultArrays:
-    "Accepted results for the rows `X`. A `search` of `None` is the default one."
+def _run_stages(problem: Problem, X: Floats, search: Search | None, explain: bool) -> ResultArrays:
     batch = _Batch(problem, results := blank_results(X), np.full(len(X), np.nan))
     stages: list[_Stage]
     if search is None:
@@ -248,13 +235,8 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
         if len(people := np.flatnonzero(results.undecided)):
             stage(batch, people)
 
-    if problem.gives_way:
-        stages = [partial(_give_way, explain=explain)]
-    elif search is None:
-        stages = [_climb, partial(_explain, with_obstacles=True)] if explain else []
-    else:
-        stages = [partial(_explain, with_obstacles=False)] if explain else []
-    for stage in stages:
+    stages = [*[_climb] * (search is None), partial(_explain, with_obstacles=search is None)]
+    for stage in stages if explain else ():
         if len(people := np.flatnonzero(results.has(Status.infeasible, Status.not_found))):
             stage(batch, people)
 
@@ -262,3 +244,34 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     results.bound[proved] = results.objective(problem)[proved]
     results.bound[results.status == Status.invalid_row] = 0
     return results
+
+
+def _without_tolerance(problem: Problem, X: Floats, explain: bool) -> ResultArrays:
+    "The plans if the tolerance gives way, with a flag on those that don't keep it."
+    results = _run_stages(problem.given_way(), X, None, explain)
+    if len(people := np.flatnonzero(results.acted.any(axis=1))):
+        actions = np.where(results.acted, results.after, np.nan)[people]
+        results.fragile[people] = ~assess(problem, X[people], actions).holds
+        results.status[
+            people[~all_overshoots_tried(problem, X[people], actions) & ~results.fragile[people]]
+        ] = Status.found
+    return results
+
+
+def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> ResultArrays:
+    "Accepted results for the rows `X`. A `search` of `None` is the default one."
+    if not problem.gives_way:
+        return _run_stages(problem, X, search, explain)
+    robust, provable = blank_results(X), problem.provable(X)
+    robust.put(provable, _run_stages(problem, X[provable], None, explain=False))
+    if robust.success.all():
+        return robust
+    bare = blank_results(X)
+    bare.put(~robust.success, _without_tolerance(problem, X[~robust.success], explain))
+    again = bare.fragile & ~provable
+    robust.put(again, _run_stages(problem, X[again], None, explain=False))
+
+    bare.status[bare.fragile & robust.undecided] = Status.found
+    work = {name: getattr(robust, name) + getattr(bare, name) for name in ("evaluations", "diagnosed")}
+    robust.put(~robust.success, bare.take(~robust.success))
+    return robust._replace(**work)
