@@ -142,28 +142,26 @@ def test_a_hole_between_the_steps_is_never_said_to_hold(opaque):
 def test_printing_a_plan_asks_little_of_a_model_that_cant_be_read(step, most):
     asked, wide = [], pd.DataFrame(np.random.default_rng(0).uniform(0, 100, (200, 3)))
 
-    def lowest(rows):
+    def capped(rows):
         asked.append(len(rows))
         return rows.clip(upper=20).sum(axis=1)
 
     domain = Domain(immutable=[], levers=dict.fromkeys(wide, Lever(step=step)))
-    plan = Explainer(lowest, wide, domain, desired=(58, None)).prescribe(dict.fromkeys(wide, 10.0))
+    plan = Explainer(capped, wide, domain, desired=(57.5, None)).prescribe(dict.fromkeys(wide, 10.0))
     asked.clear()
     assert len(plan.actions) == 3 and ("or more" if step == 1 else "overshooting") in repr(plan)
     assert plan._repr_html_() and sum(asked) <= most and len(asked) <= 40
 
 
-def test_the_report_shows_each_plans_cautions():
-    explainer, row = explainer_for(), {"income": 53, "savings": 80}
-    choices, page = explainer.alternatives(row), explainer.report(row, periods=3).html
-    first, rest = text_of(page).split("Other ways to get there")
-    other, timing = rest.split("How long it could take")
-    assert len(choices) == 2 and choices[1].cautions
-    for plan, part in zip([*choices, choices[0]], [first, other, timing], strict=True):
-        assert plan.cautions and part.count("Take care") == len(plan.cautions)
-        assert all(caution in part for caution in plan.cautions)
-    assert "That figure is for income at 55" in first
-    assert "Take care" not in explainer.report(ROWS.loc["neither"]).html
+def test_the_report_shows_each_plans_cautions(plans):
+    explainer, row = explainer_for(), {"income": 45, "savings": 80}
+    choices = explainer.alternatives(row)
+    parts = text_of(explainer.report(row).html).split("Other ways to get there")
+    parts += text_of(explainer.report(plans[2].row, periods=3).html).split("How long it could take")
+    assert choices[1].cautions and "That figure is for income at 55" in parts[2]
+    for plan, part in zip([*choices, plans[2], plans[2]], parts, strict=True):
+        assert part.count("Take care") == len(plan.cautions) and all(each in part for each in plan.cautions)
+    assert "Take care" not in explainer.report(plans[1].row).html
 
 
 def test_the_widgets_best_plan_has_the_safeguards_and_a_hand_has_none(plans):

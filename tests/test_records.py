@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import pickle
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -85,6 +86,11 @@ def first_column(rows):
 
 def refuse(token):
     raise AssertionError(f"{token} isn't JSON")
+
+
+def stored_messages(plans):
+    """The messages of `plans` with no model, which a room takes."""
+    return [plan.message for plan in pickle.loads(pickle.dumps(plans))]
 
 
 def reloaded(plans, path):
@@ -185,7 +191,7 @@ def test_every_status_and_setting(path):
     for method in ("auto", "igbs"):
         plans = explainer.prescribe_many(rows, method, exclude=np.array(["bloodpressure"]), levers=levers)
         loaded = reloaded(plans, path)
-        assert [plan.message for plan in loaded] == [plan.message for plan in plans]
+        assert [plan.message for plan in loaded] == stored_messages(plans)
         assert_frame_equal(loaded.audit("pregnancies"), plans.audit("pregnancies"))
         assert explainer.verify(loaded).holds.equals(plans.to_frame().success)
         statuses |= set(loaded.to_frame().status)
@@ -198,7 +204,9 @@ def test_a_set_of_classes_and_a_score_that_is_no_probability(model, path):
     X = pd.DataFrame({"x": range(9)})
     model.fit(X, list("aaabbbccc"))
     plans = Explainer(model, X, Domain(immutable=[]), desired={"b", "c"}).prescribe_many(X)
-    assert reloaded(plans, path)[0].message == plans[0].message and "'b' or 'c'" in plans[0].message
+    assert (message := reloaded(plans, path)[0].message) == stored_messages(plans)[
+        0
+    ] and "'b' or 'c'" in message
 
 
 def test_a_thermometer_and_an_odd_row_of_dummies(path):
