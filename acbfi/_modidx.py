@@ -1902,6 +1902,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'acbfi.plans.ranges._labels': ('internals/10_plans/ranges.html#_labels', 'acbfi/plans/ranges.py'),
                                     'acbfi.plans.ranges._outward': ('internals/10_plans/ranges.html#_outward', 'acbfi/plans/ranges.py'),
                                     'acbfi.plans.ranges._ranges': ('internals/10_plans/ranges.html#_ranges', 'acbfi/plans/ranges.py'),
+                                    'acbfi.plans.ranges._stays_on_the_threshold': ( 'internals/10_plans/ranges.html#_stays_on_the_threshold',
+                                                                                    'acbfi/plans/ranges.py'),
                                     'acbfi.plans.ranges.ranges_are_quick': ( 'internals/10_plans/ranges.html#ranges_are_quick',
                                                                              'acbfi/plans/ranges.py'),
                                     'acbfi.plans.ranges.ranges_of': ('internals/10_plans/ranges.html#ranges_of', 'acbfi/plans/ranges.py'),

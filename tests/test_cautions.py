@@ -138,8 +138,8 @@ def test_a_hole_between_the_steps_is_never_said_to_hold(opaque):
     assert ("spot-checked" in plan.message, bool(plan.cautions)) == (opaque, not opaque)
 
 
-@pytest.mark.parametrize("step, most", [(1, 10_000), (0.01, 100)])
-def test_printing_a_plan_asks_little_of_a_model_that_cant_be_read(step, most):
+@pytest.mark.parametrize("step, least, most", [(1, 57.5, 10_000), (0.01, 57.5, 100), (1, 58, 100)])
+def test_printing_a_plan_asks_little_of_a_model_that_cant_be_read(step, least, most):
     asked, wide = [], pd.DataFrame(np.random.default_rng(0).uniform(0, 100, (200, 3)))
 
     def capped(rows):
@@ -147,9 +147,9 @@ def test_printing_a_plan_asks_little_of_a_model_that_cant_be_read(step, most):
         return rows.clip(upper=20).sum(axis=1)
 
     domain = Domain(immutable=[], levers=dict.fromkeys(wide, Lever(step=step)))
-    plan = Explainer(capped, wide, domain, desired=(57.5, None)).prescribe(dict.fromkeys(wide, 10.0))
+    plan = Explainer(capped, wide, domain, desired=(least, None)).prescribe(dict.fromkeys(wide, 10.0))
     asked.clear()
-    assert len(plan.actions) == 3 and ("or more" if step == 1 else "overshooting") in repr(plan)
+    assert len(plan.actions) == 3 and ("or more" if most > 100 else "overshooting") in repr(plan)
     assert plan._repr_html_() and sum(asked) <= most and len(asked) <= 40
 
 

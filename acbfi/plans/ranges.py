@@ -20,7 +20,7 @@ from ..table.columns import Numbers
 # %% ../../nbs/internals/10_plans/01_ranges.ipynb #d15a7e2a
 _ROUNDS = (0.25, 1.0, np.inf)  # How far a side may have grown, in scales
 _STEPS_BETWEEN = 500  # Over the whole of a lever that has only listed values
-_FEW_ROWS = 10_000  # For the real model to score
+_FEW_ROWS, _FEW_CALLS = 10_000, 300  # For the real model to score: together, or one by one
 _OTHER_VALUES = 5  # Of each other action, that a sampler tries each step with
 
 
@@ -132,13 +132,25 @@ def ranges_of(problem: Problem, x: Floats, actions: Floats) -> Ranges:
     return Ranges(_ranges(sampler, problem, filled, x, actions), sampler.left_nothing_out)
 
 
+def _stays_on_the_threshold(problem: Problem, x: Floats, actions: Floats) -> bool:
+    "Whether overshoots leave the score on an end of the goal, where each row is scored again by itself."
+    A = corners_of(overshoot_boxes(problem, x[None], actions[None])[0])
+    Y = problem.apply(np.tile(x, (len(A), 1)), A)[0]
+    scores = problem.alone().judge(Y, final=False).score
+    return any(
+        np.count_nonzero((scores >= low) & (scores <= high)) > 1
+        for low, high in problem.models[0].unsteady or ()
+    )
+
+
 def ranges_are_quick(problem: Problem, x: Floats, actions: Floats) -> bool:
     "Whether the ranges take few calls of the real model, on few rows."
     filled = _filled_in(problem.given_way(), actions)
     if can_prove(filled, x, actions):
         return True
     steps = [len(filled.features.each[j].grid) for j in np.flatnonzero(~np.isnan(actions))]
-    return bool(sum(steps) * _OTHER_VALUES ** (len(steps) - 1) <= _FEW_ROWS)
+    rows: int = sum(steps) * _OTHER_VALUES ** (len(steps) - 1)
+    return rows <= _FEW_CALLS or rows <= _FEW_ROWS and not _stays_on_the_threshold(problem, x, actions)
 
 
 def score_alone(problem: Problem, x: Floats, actions: Floats) -> float:
