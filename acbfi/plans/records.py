@@ -184,6 +184,14 @@ def _read_provenance(content: dict[str, Any]) -> Provenance | None:
 _NUMERIC_SETTINGS = "max_levers", "lever_penalty", "random_state", "challengers", "tolerance", "plausibility"
 
 
+def _field(records: list[Any], key: str, kind: type) -> list[Any]:
+    "Each record's `key`, which must be of the type `kind`."
+    cells = [record[key] for record in records]
+    if set(map(type, cells)) - {kind}:
+        raise ValueError(f"{key!r} can't be {cells[0]!r:.80}.")
+    return cells
+
+
 def _setting_json(value: Any) -> Any:
     return list(map(encode, value)) if isinstance(value, tuple) else encode(value)
 
@@ -445,14 +453,6 @@ def _values(column: Column, cells: list[Any]) -> Floats:
     if dict not in kinds and np.isinf(values).any():
         raise ValueError(f"{column.name!r} is too large for a float.")
     return column.nearest(values) if column.narrow else values
-
-
-def _field(records: list[Any], key: str, kind: type) -> list[Any]:
-    "Each record's `key`, which must be of the type `kind`."
-    cells = [record[key] for record in records]
-    if set(map(type, cells)) - {kind}:
-        raise ValueError(f"{key!r} can't be {cells[0]!r:.80}.")
-    return cells
 
 
 def _rows(records: list[Any], columns: dict[str, Column]) -> Floats:
