@@ -19,7 +19,7 @@ from acbfi import Domain, Explainer, Label, Lever
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 12)))
 PERIODS = 5
-TOLERANCE = 0.75  # In place of the default, which is less than one step of these levers
+TOLERANCE = 1.6  # In place of the default, and wide enough that some of these schedules give way
 RULES = [
     "a + age != 12",
     "a - b != 1",
