@@ -8,7 +8,7 @@ import pytest
 
 NBS = Path(__file__).parent.parent / "nbs"
 NUMBER = r"\d(?:[\d,.]*\d)?%?"
-IN_WORDS = {"none": "0.0%", "Every": "100.0%", "fourteen": "14"}
+IN_WORDS = {"Every": "100.0%", "fourteen": "14"}
 
 
 def cells(page):
@@ -52,6 +52,16 @@ class Benchmark:
         return value
 
 
+def safeguards(page):
+    harm = page.printed("# of actions are harmful, against # of the bare")
+    fails = page.printed("# of plans fail an overshoot without saying so, against #.")
+    return {
+        "# of the bare optimum's actions raise it, and # of the default's": harm[::-1],
+        "# of bare plans fail if overshot a little, and # by default": fails[::-1],
+        "takes # times the cost and # times as long": page.printed("cost # times as much, and take # times"),
+    }
+
+
 def speed(page):
     waits = sorted(re.findall(r"and (\d+) s more the first time", page.text), key=int)
     return {
@@ -91,8 +101,6 @@ def cost(page):
 
 def durability(page):
     return {
-        "# of the cheapest plans fail": page.printed("fail if overshot, against # without"),
-        "# do with a `tolerance`": page.printed("With tolerance, # of plans fail"),
         "# survive refitting": page.printed("survive a refit, against # without"),
         "# with challengers, at # times the cost": page.printed(
             "With challengers, # of plans survive a refit, against * without, at # times the cost"
@@ -114,6 +122,7 @@ def scale(page):
 
 # For each claim, the phrases that hold its figures, and where its page gives them.
 SOURCES = {
+    "Safeguards": safeguards,
     "Speed": speed,
     "Models": models,
     "Rules": rules,
