@@ -226,7 +226,7 @@ class Explainer:
         method
             How to search. Use `"auto"` for advice. The others are there for comparison.
 
-            - `"auto"` minimises cost plus lever penalty over all allowed plans: by the exact search where
+            - `"auto"` minimises cost plus charges over all allowed plans: by the exact search where
               the model can be read, and otherwise by a general one. It alone can prove its answer.
             - `"igbs"` is the paper's beam search, over the target set and six values per lever. Pass a
               `Beam` to change its settings.

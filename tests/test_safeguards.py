@@ -254,6 +254,7 @@ def test_a_move_that_a_policy_needs_stays_possible_and_says_so():
     assert (plan.status, plan.actions) == ("optimal", {"hours": 60}) and plan.bound == pytest.approx(
         plan.cost + 2.5
     )
+    assert plan.bound == pytest.approx(plan.cost + 0.5 + 2)
     assert len(plan.cautions) == 1 and "hours" in plan.cautions[0]
 
 

@@ -56,7 +56,7 @@ class Plans(Sequence[Plan]):
         Returns
         -------
         DataFrame
-            Each plan's `status`, `success`, `cost`, `bound`, `score_before`, `score_after` and `evaluations`,
+            Each plan's `status`, `success`, `cost`, `surcharge`, `bound`, `score_before`, `score_after` and `evaluations`,
             as in `Plan`. `n_actions` and `n_changed` count its actions and the features that change,
             `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
             `n_cautions` counts its `cautions`.
@@ -74,6 +74,7 @@ class Plans(Sequence[Plan]):
             "diagnosis_evaluations": results.diagnosed,
             "note": results.note,
             "bound": results.bound,
+            "surcharge": results.surcharge,
             "n_cautions": self._caution_counts(),
         }
         return pd.DataFrame(columns, index=self._labelled.index)

@@ -86,10 +86,16 @@ class Plan:
         return float(self._results.cost[0])
 
     @property
-    def bound(self) -> float:
-        """A proved lower limit on any plan's cost plus charges.
+    def surcharge(self) -> float:
+        "What the safeguards charge for actions against a trend, or on a weak one. It isn't part of `cost`."
+        return float(self._results.surcharge[0])
 
-        It is this plan's own if that is optimal, and 0 if none is known.
+    @property
+    def bound(self) -> float:
+        """A proved lower limit on any plan's `cost`, plus the lever penalty for each action, plus `surcharge`.
+
+        It is this plan's own if that is optimal, and 0 if none is known. It speaks of the plans that forgive an
+        overshoot, if this one does.
         """
         return float(self._results.bound[0])
 

@@ -22,8 +22,7 @@ from ..search.exact.proof import exact_search
 from ..search.results import ResultArrays, Status, blank_results
 from acbfi.search.robustness import (
     MANY_POINTS,
-    MOST_OVERSHOOTS,
-    count_overshoots,
+    all_overshoots_tried,
     survives_allowed_values,
     survives_samples,
 )
@@ -72,15 +71,9 @@ NO_STEPS = "Each plan that was found would land on a special code or be undone b
 NO_VALUE = "Drift leaves a formula or a mechanism with no value."
 
 
-def _overshoots_proved(problem: Problem, X: Floats, A: Floats) -> Flags:
-    "The plans whose overshoots, if they seem to hold, are sure to."
-    all_tried = problem.gives_way & (count_overshoots(problem, X, A) <= MOST_OVERSHOOTS)
-    return np.asarray(problem.provable(X) | all_tried | np.isnan(A).all(axis=1))
-
-
 def _check_overshoots(problem: Problem, X: Floats, A: Floats) -> tuple[Flags, Flags]:
     "Which of these plans survive their overshoots, and for which that answer is sure."
-    holds, sure = assess(problem, X, A).holds, _overshoots_proved(problem, X, A)
+    holds, sure = assess(problem, X, A).holds, all_overshoots_tried(problem, X, A)
     # A prover may have given up, so a failure is only sure once the real model has refused an overshoot.
     doubtful = np.flatnonzero(~holds & problem.provable(X))
     sure[~holds] = True
@@ -227,7 +220,7 @@ def _forgives(problem: Problem, results: ResultArrays) -> Flags:
     if len(acting):
         X, A = results.before[acting], np.where(results.acted, results.after, np.nan)[acting]
         forgives[acting] = assess(problem, X, A).holds
-        results.status[acting[forgives[acting] & ~_overshoots_proved(problem, X, A)]] = Status.found
+        results.status[acting[forgives[acting] & ~all_overshoots_tried(problem, X, A)]] = Status.found
     return forgives
 
 

@@ -4,9 +4,8 @@
 
 # %% auto #0
 __all__ = ['Box', 'FEW_POINTS', 'MANY_POINTS', 'MOST_OVERSHOOTS', 'BoxChecker', 'corners_of', 'can_prove', 'Prover',
-           'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'count_overshoots',
-           'all_overshoots_tried', 'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots',
-           'try_overshoots']
+           'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'all_overshoots_tried',
+           'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #343d06c4
 from itertools import product
@@ -288,16 +287,10 @@ def _allowed_spans(problem: Problem, boxes: Floats) -> tuple[Ints, Ints]:
     return firsts, counts
 
 
-def count_overshoots(problem: Problem, X: Floats, A: Floats) -> Floats:
-    "How many combinations of allowed values each plan can be overshot to."
-    return np.asarray(
-        _allowed_spans(problem, overshoot_boxes(problem, X, A))[1].prod(axis=1, dtype=np.float64)
-    )
-
-
 def all_overshoots_tried(problem: Problem, X: Floats, A: Floats) -> Flags:
     "The plans whose overshoots, if they seem to hold, are sure to."
-    few = problem.gives_way & (count_overshoots(problem, X, A) <= MOST_OVERSHOOTS)
+    counts = _allowed_spans(problem, overshoot_boxes(problem, X, A))[1].prod(axis=1, dtype=np.float64)
+    few = problem.gives_way & (counts <= MOST_OVERSHOOTS)
     return np.asarray(problem.provable(X) | few | np.isnan(A).all(axis=1))
 
 
