@@ -60,6 +60,17 @@ class Form:
             table[name] = table[name].to_numpy(np.float64, na_value=np.nan)
         return table
 
+    def padded(self, frame: pd.DataFrame) -> pd.DataFrame:
+        "`frame`, and one more row if polars would export some column's categories as none, which some models refuse."
+        if self.library is None or self.library.name != "polars" or self.to_pandas or frame.empty:
+            return frame
+        labelled = [j for j, dtype in enumerate(frame.dtypes) if len(getattr(dtype, "categories", ()))]
+        if empty := [j for j in labelled if frame.iloc[:, j].isna().all()]:
+            frame = frame.iloc[[*range(len(frame)), 0]].copy()
+            for j in empty:
+                frame.iloc[-1, j] = frame.iloc[:, j].cat.categories[0]
+        return frame
+
 
 @dataclass(frozen=True, eq=False)
 class Caller:
@@ -88,8 +99,13 @@ class Caller:
         "What `method` gives for the rows of `frame`, as an array."
         if len(frame) > (size := rows_in_budget(frame.shape[1])):
             return np.concatenate([self.ask(method, frame.iloc[chunk]) for chunk in chunks(len(frame), size)])
-        # A function or a Pipeline's step may write to its argument, which other calls are about to read.
-        answer = np.asarray(getattr(self.adapter, method)(self.inputs(frame.copy())))
+        try:
+            # A function or a Pipeline's step may write to its argument, which other calls are about to read.
+            answer = np.asarray(getattr(self.adapter, method)(self.inputs(frame.copy())))
+        except Exception:
+            if self.form is None or (padded := self.form.padded(frame)) is frame:
+                raise
+            answer = np.asarray(getattr(self.adapter, method)(self.inputs(padded)))[:-1]
         if answer.shape[:1] != (len(frame),):
             raise ValueError(f"The model must answer once per row, but gave shape {answer.shape}.")
         return answer[:, 0] if answer.shape[1:] == (1,) and method != "predict_proba" else answer
@@ -180,6 +196,8 @@ class Model(Caller):
         return not self.goal.numeric and self.goal.threshold is None
 
     def is_desired(self, predictions: Any) -> Flags:
+        if np.ndim(predictions) == 2:  # a flag for each class, as some boosters give for a softmax of two
+            return np.asarray(predictions[:, list(self.labels)].any(axis=1))
         return np.asarray(np.any([predictions == label for label in self.goal.classes], axis=0))
 
     def scores(self, frame: pd.DataFrame) -> tuple[Floats, Floats]:

@@ -278,9 +278,22 @@ def _argmax_of(model: Model) -> Argmax:
     return backend_of(final).argmax(final)
 
 
+def _check_predictions(model: Model, predictions: Any) -> None:
+    "Refuse a `predict` that gives no labels, by which nobody could ever meet the goal."
+    if predictions.ndim == 2:
+        if predictions.shape[1] != model.class_count or (predictions.sum(axis=1) > 1).any():
+            raise ValueError("The model has several outputs. Wrap the one that matters in a function.")
+    elif model.by_label and not any(np.any(predictions == label) for label in model.classes):
+        raise ValueError(
+            f"The model's predict gives values such as {plain(predictions[0])!r}, and none of its labels, "
+            f"{listing(model.classes)}. {_WRAP_IT}"
+        )
+
+
 def _with_argmax(model: Model, sample: pd.DataFrame, lead: Floats) -> Model:
-    clear = np.abs(lead) > NEAR_TIE
-    agrees = np.array_equal(model.is_desired(model.predict(sample))[clear], lead[clear] > 0)
+    clear, predictions = np.abs(lead) > NEAR_TIE, model.predict(sample)
+    _check_predictions(model, predictions)
+    agrees = np.array_equal(model.is_desired(predictions)[clear], lead[clear] > 0)
     argmax = _argmax_of(model) if agrees else Argmax.UNKNOWN
     return replace(
         model,

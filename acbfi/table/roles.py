@@ -9,13 +9,16 @@ __all__ = ['Pins', 'found_dummy', 'Assigned', 'downstream_of', 'roles_of', 'word
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import NamedTuple
+
+import pandas as pd
 
 from .._util.text import Name, listing
 from ..domain.domain import Domain
 from ..domain.labels import Label, Words
 from ..domain.lever import Lever, check_suits_role
-from .columns import OTHER, Dummies
+from .columns import OTHER, Column, Dummies, Numbers
 from .schema import Schema
 
 # %% ../../nbs/internals/04_table/07_roles.ipynb #9586be5e
@@ -149,6 +152,24 @@ def roles_of(schema: Schema, domain: Domain) -> list[Assigned]:
     return assigned
 
 # %% ../../nbs/internals/04_table/07_roles.ipynb #942fad58
+_MISSPELT = 0.8  # How alike two spellings must be
+
+
+def _check_named_values(column: Column, label: Label) -> None:
+    "Refuse a misspelt label in a closed set. Any other may just be one that this background lacks."
+    if isinstance(column, Numbers):
+        return
+    if isinstance(column, Dummies) or column.ordered or isinstance(column.dtype, pd.CategoricalDtype):
+        unnamed = {str(each).casefold(): each for each in column.labels if each not in label.categories}
+        for key in label.categories:
+            close = get_close_matches(str(key).casefold(), unnamed, 1, _MISSPELT)
+            if close and key not in column.codes:
+                raise ValueError(
+                    f"The Label of {column.name!r} names {key!r}, which isn't one of its categories. "
+                    f"Did you mean {unnamed[close[0]]!r}? If not, name that one too."
+                )
+
+
 def words_of(schema: Schema, domain: Domain) -> Words:
     "The domain's labels, under the names of the features."
     given = {
@@ -163,4 +184,6 @@ def words_of(schema: Schema, domain: Domain) -> Words:
         labels[column.name] = replace(
             whole, categories={**named, **whole.categories}, code=whole.code or part.code
         )
+    for column in schema.columns:
+        _check_named_values(column, labels.get(column.name, Label()))
     return Words(labels)

@@ -30,6 +30,7 @@ _FALSE_ALARM = 0.001  # For the whole table
 _MOST_BROUGHT = 3
 _ROWS_PER_LABEL = 10
 _FIRST_ROWS = 32
+_LONGEST_RUN = 60  # Of whole numbers that may be a label encoding
 _MOST_BESIDE_A_GAP = 100  # With more labels, a column stays as it is where the other has a gap
 
 
@@ -41,20 +42,27 @@ class _Labelled(NamedTuple):
     ranks: Ints  # Each row's place in `values`, or -1 for a gap
     counts: Ints  # Of each value
     most_brought: int
+    may_be_count: bool  # Only a run of whole numbers suggests that it has labels
+
+
+def _is_short_run(feature: Feature) -> bool:
+    low, high = feature.profile.quantiles[[0, -1]]
+    return feature.profile.step == 1 and low in (-1, 0, 1) and high - low < _LONGEST_RUN
 
 
 def _labelled(features: Sequence[Feature], X: Floats) -> Iterator[_Labelled]:
     for j, feature in enumerate(features):
         numbers, profile = isinstance(feature.column, Numbers), feature.profile
-        if feature.drift or numbers and profile.few is None and profile.encoded is None:
+        many = numbers and profile.few is None and profile.encoded is None
+        if feature.drift or many and (feature.is_amount or not _is_short_run(feature)):
             continue
         cells = np.ascontiguousarray(X[:, j])
         known = ~np.isnan(cells) & ~np.isin(cells, feature.codes)
         values, counts = np.unique(cells[known], return_counts=True)
-        if 2 <= len(values) <= MAX_CATEGORIES:
+        if 2 <= len(values) <= MAX_CATEGORIES and (not many or (np.diff(values) == 1).all()):
             ranks = np.where(known, np.searchsorted(values, cells), -1).astype(np.int16)
             most = 1 if numbers and profile.encoded is None else _MOST_BROUGHT
-            yield _Labelled(j, values, ranks, counts, min(most, len(values) - 1))
+            yield _Labelled(j, values, ranks, counts, min(most, len(values) - 1), many)
 
 
 def _narrow_columns(
@@ -83,6 +91,16 @@ def _implied_labels(rows: Ints, other: _Labelled, limit: float) -> Flags | None:
     return brought if chance < limit else None
 
 
+def _nests(one: _Labelled, other: _Labelled, implied: dict[int, Flags]) -> bool:
+    "Whether `one` nests in `other`, given what some of its labels bring there, in their order."
+    single = {label: int(brought.argmax()) for label, brought in implied.items() if brought.sum() == 1}
+    if len(set(single.values())) < 2 or 2 * one.counts[list(single)].sum() <= one.counts.sum():
+        return False
+    steps, known = np.diff(list(single.values())), (one.ranks >= 0) & (other.ranks >= 0)
+    pairs = np.unique(np.c_[one.ranks, other.ranks][known], axis=0)
+    return bool(steps.min() < 0 < steps.max()) or len(pairs) == len(np.unique(pairs[:, 0]))
+
+
 def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict[tuple[int, int], Flags]:
     "For each two `columns` with a tie, of which one is `moving`, the pairs of labels that it rules out."
     ranks, most = np.column_stack([c.ranks for c in columns]), np.array([c.most_brought for c in columns])
@@ -97,14 +115,19 @@ def _barred_pairs(columns: Sequence[_Labelled], moving: Collection[int]) -> dict
         _, *groups = np.split(
             np.argsort(one.ranks, kind="stable"), np.cumsum(np.bincount(one.ranks + 1))[:-1]
         )
+        implied = defaultdict[int, dict[int, Flags]](dict)  # by the other column, and then by label
         for label, rows in enumerate(groups):
             if len(rows) < _ROWS_PER_LABEL:
                 continue
             for k in _narrow_columns(ranks, rows, others, most, log_shares, limit).tolist():
                 if (brought := _implied_labels(rows, columns[k], limit)) is not None:
-                    a, b = sorted((i, k))
-                    pairs = barred.setdefault((a, b), np.zeros((sizes[a], sizes[b]), dtype=bool))
-                    (pairs if i == a else pairs.T)[label] |= ~brought
+                    implied[k][label] = brought
+        for k, found in implied.items():
+            if (one.may_be_count or columns[k].may_be_count) and not _nests(one, columns[k], found):
+                continue
+            a, b = sorted((i, k))
+            pairs = barred.setdefault((a, b), np.zeros((sizes[a], sizes[b]), dtype=bool))
+            (pairs if i == a else pairs.T)[list(found)] |= ~np.array(list(found.values()))
     return barred
 
 # %% ../../nbs/internals/04_table/10_ties.ipynb #083e090e

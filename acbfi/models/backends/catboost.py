@@ -22,6 +22,7 @@ from scipy.special import logit
 from ..._util.arrays import Floats
 from ..._util.text import Name
 from ...expressions.terms import constant, operation
+from ..adapters import Adapter
 from ..compiled.margins import LEAF, NODE, Margin, joined_trees
 from acbfi.models.compiled.outputs import (
     Outputs,
@@ -243,6 +244,10 @@ def _margins(model: dict[str, Any], labels: dict[int, list[str]]) -> list[Parsed
     return margins
 
 
+def _threshold(model: Any) -> float:
+    return float(model.get_metadata().get("binclass_probability_threshold", 0.5))
+
+
 def _catboost(estimator: Any, source: Source) -> Outputs:
     labels = {}
     if estimator.get_cat_feature_indices():
@@ -258,8 +263,10 @@ def _catboost(estimator: Any, source: Source) -> Outputs:
         if estimator._get_default_prediction_type() != "Exponent":
             return regression(margins[0], source)
         return Outputs(SINGLE, operation("exp", rounded(source.margin(margins[0]), SINGLE)))
+    if not len(estimator.classes_):  # the plain class predicts its raw sum, whatever the loss
+        return regression(margins[0], source)
     margin = source.margin(margins[0])
-    cut_off = constant(logit(estimator.get_probability_threshold()))
+    cut_off = constant(logit(_threshold(estimator)))
     return replace(
         two_classes(rounded(operation("sigmoid", margin), DOUBLE), DOUBLE),
         ranks=[cut_off, rounded(margin, DOUBLE)],
@@ -276,9 +283,26 @@ def _summary(model: Any) -> Any:
     return marks, model.tree_count_, model.get_scale_and_bias(), model.get_leaf_values().tobytes()
 
 
+@dataclass(frozen=True, eq=False)
+class _PlainClassifier(Adapter):
+    "The plain `CatBoost` class, which has to be asked for probabilities or labels."
+
+    predicts_classes = True
+
+    def output(self, rows: Any) -> Any:
+        return self.native.predict(rows, prediction_type="Probability")
+
+    def as_classifier(self, rows: Any) -> Adapter:
+        return self
+
+    def predict(self, rows: Any) -> Any:
+        return self.native.predict(rows, prediction_type="Class")
+
+
 class CatBoost(Backend):
     packages = ("catboost",)
     readers = {
+        "CatBoost": _catboost,
         "CatBoostClassifier": _catboost,
         "CatBoostRegressor": _catboost,
     }
@@ -287,6 +311,11 @@ class CatBoost(Backend):
 
     def argmax(self, model: Any) -> Argmax:
         return Argmax.DEFINED if type(model).__name__ == "CatBoostClassifier" else Argmax.IF_OBSERVED
+
+    def adapter(self, model: Any, header: list[Name]) -> Adapter | None:
+        if not (_has_trees(model) and type(model).__name__ == "CatBoost" and len(model.classes_)):
+            return None
+        return _PlainClassifier(model, tuple(model.classes_), tuple(model.feature_names_))
 
     def takes_arrow_categories(self, ordered: bool) -> bool:
         return ordered
@@ -302,9 +331,7 @@ class CatBoost(Backend):
         return str(loss).startswith(("Cox", "SurvivalAft"))
 
     def cut_off(self, model: Any) -> float | None:
-        if not (is_kind(model, "catboost", "CatBoostClassifier") and model.is_fitted()):
-            return None
-        cut_off = float(model.get_probability_threshold()) if len(model.classes_) == 2 else 0.5
+        cut_off = _threshold(model) if _has_trees(model) and len(model.classes_) == 2 else 0.5
         return None if cut_off == 0.5 else cut_off
 
     def state(self, model: Any) -> Any:

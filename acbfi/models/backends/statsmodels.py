@@ -255,6 +255,8 @@ _LINKS = {
     "Logit": "logit",
     "Probit": "probit",
     "Poisson": "log",
+    "NegativeBinomial": "log",
+    "NegativeBinomialP": "log",
     "OLS": "identity",
     "WLS": "identity",
     "GLS": "identity",
@@ -268,9 +270,10 @@ def _results(results: Any, source: Source) -> Outputs:
     if not type(model).__module__.startswith("statsmodels.") or name not in (*_LINKS, "GLM"):
         raise NotCovered(f"statsmodels' {name} isn't one of the models that can be read")
     link = _link_of(model.family) if name == "GLM" else _LINKS[name]
-    margin = source.behind(_design(results, source.handed)).margin(
-        linear_model(np.asarray(results.params), 0.0)
-    )
+    weights = np.asarray(results.params)
+    if name.startswith("NegativeBinomial"):  # its dispersion comes last
+        weights = weights[: len(weights) - model.k_extra]
+    margin = source.behind(_design(results, source.handed)).margin(linear_model(weights, 0.0))
     mean = _mean(link, margin)
     return replace(two_classes(mean, DOUBLE), prediction=mean)
 
@@ -280,7 +283,10 @@ class Statsmodels(Backend):
     readers = {
         **dict.fromkeys(("BinaryResultsWrapper", "L1BinaryResultsWrapper", "GLMResultsWrapper"), _results),
         **dict.fromkeys(("OLSResults", "RegressionResults", "RegressionResultsWrapper"), _results),
-        **dict.fromkeys(("PoissonResultsWrapper", "RegularizedResultsWrapper"), _results),
+        **dict.fromkeys(
+            ("PoissonResultsWrapper", "CountResultsWrapper", "RegularizedResultsWrapper"), _results
+        ),
+        **dict.fromkeys(("NegativeBinomialResultsWrapper", "NegativeBinomialPResultsWrapper"), _results),
     }
     fingerprint = "state"
     unwatched = ("_cache",)

@@ -122,6 +122,11 @@ class _AsArray(InnerStep):
         return array[:, list(self.places)]
 
 
+def _elimination(selector: Any, source: Source) -> Outputs:
+    kept = _AsArray(tuple(selector.get_support(indices=True).tolist()))
+    return read_outputs(selector.estimator_, source.behind(kept))
+
+
 def _bagging(bag: Any, source: Source) -> Outputs:
     members, classifier = bag.estimators_, hasattr(bag, "classes_")
     if classifier and not hasattr(members[0], "predict_proba"):
@@ -154,6 +159,7 @@ def _stacking(stack: Any, source: Source) -> Outputs:
 # %% ../../../../nbs/internals/05_models/11_backends/10_sklearn/04_ensembles.ipynb #b541a71f
 READERS: dict[str, Reader] = {
     "CalibratedClassifierCV": _calibration,
+    **dict.fromkeys(("RFE", "RFECV"), _elimination),
     **dict.fromkeys(("FixedThresholdClassifier", "TunedThresholdClassifierCV"), _cut_off),
     **dict.fromkeys(("VotingClassifier", "VotingRegressor"), _voting),
     **dict.fromkeys(("BaggingClassifier", "BaggingRegressor"), _bagging),
