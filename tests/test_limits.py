@@ -38,7 +38,7 @@ def unproved(case, monkeypatch):
     monkeypatch.setattr(solving, "_enumerate", lambda *_, most: None)
     plans = explainer.prescribe_many(rows)
     table = plans.to_frame()
-    objective = table.cost + 0.1 * table.n_actions + plans._labelled.results.surcharge
+    objective = table.cost + 0.1 * table.n_actions + table.surcharge
     assert table.success.all() and (explainer.model.predict(plans.counterfactuals) == 1).all()
     assert (table.bound <= optimum + 1e-9).all() and (objective >= optimum - 1e-9).all()
     assert np.allclose(objective[table.status == "optimal"], optimum[table.status == "optimal"])

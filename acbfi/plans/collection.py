@@ -56,9 +56,9 @@ class Plans(Sequence[Plan]):
         Returns
         -------
         DataFrame
-            Each plan's `status`, `success`, `cost`, `surcharge`, `bound`, `score_before`, `score_after` and `evaluations`,
-            as in `Plan`. `n_actions` and `n_changed` count its actions and the features that change,
-            `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
+            Each plan's `status`, `success`, `cost`, `surcharge`, `bound`, `score_before`, `score_after` and
+            `evaluations`, as in `Plan`. `n_actions` and `n_changed` count its actions and the features that
+            change, `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
             `n_cautions` counts its `cautions`.
         """
         results = self._labelled.results
