@@ -237,7 +237,8 @@ class Explainer:
         exclude
             Names of levers that may not be used.
         levers
-            A `Lever` by name, for this call only. Settings left out keep the domain's.
+            A `Lever` by name, for this call only. Settings left out keep the domain's. The graph isn't
+            refitted, so give the bounds or step that make a two-valued child an amount in the `Domain`.
 
         Returns
         -------

@@ -182,3 +182,25 @@ def test_a_misspelt_label_in_a_closed_set_is_refused():
         with pytest.raises(ValueError, match="Did you mean 'mortgage'"):
             explainer(rows, {"Morgage": "mortgaged"})
         assert "home" in explainer(rows, {"council": "social housing"}).features.index  # a sample may lack it
+
+
+def test_a_function_that_says_yes_or_no_is_asked_about_whole_batches():
+    X, sizes = pd.DataFrame({"a": range(100), "b": range(100, 0, -1)}), []
+
+    def approves(rows):
+        sizes.append(len(rows))
+        return (rows.a + rows.b >= 130).astype(float)
+
+    plan = Explainer(approves, X, Domain(immutable=[]), desired=(1, None)).prescribe(X.iloc[50])
+    assert plan.status == "optimal" and len(sizes) < 100
+
+
+def test_a_classifier_with_no_predict_is_refused():
+    class OnlyChances:
+        classes_ = np.array([0, 1])
+
+        def predict_proba(self, rows):
+            return np.column_stack([1 - rows.a / 100, rows.a / 100])
+
+    with pytest.raises(TypeError, match="has predict_proba but no predict"):
+        Explainer(OnlyChances(), pd.DataFrame({"a": range(100)}), desired=1)

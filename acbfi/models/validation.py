@@ -336,8 +336,15 @@ def model_of(estimator: Any, goal: Goal, sample: pd.DataFrame) -> Model:
     if model.goal.numeric:
         known = score[np.isfinite(score)]
         model = replace(model, spread=(float(known.std()) if len(known) else 0.0) or 1.0)
+    elif not hasattr(model.adapter, "predict"):
+        raise TypeError(
+            "The model has predict_proba but no predict. Add one, or pass a function that gives its scores."
+        )
     else:
         model = _with_argmax(_with_scale(model, answer), sample, lead)
-    if answer.dtype.kind == "f" and (model.overridden or not scores_row_by_row(parts)):
+    is_a_count = (
+        model.goal.numeric and not np.nan_to_num(score % 1).any()
+    )  # or a yes or no, with nothing to round
+    if answer.dtype.kind == "f" and not is_a_count and (model.overridden or not scores_row_by_row(parts)):
         model = replace(model, unsteady=_unsteady_scores(model, answer.dtype))
     return model
