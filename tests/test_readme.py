@@ -117,6 +117,7 @@ def scale(page):
         "# declined loans": page.printed("# plans: "),
         "in # seconds": page.printed("One worker: # s"),
         "# with two workers": page.printed("Two workers, on * cores: # s"),
+        "takes # without safeguards": page.printed("without safeguards: # s"),
     }
 
 
