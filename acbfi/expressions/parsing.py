@@ -179,6 +179,9 @@ def _translate(source: _Source, node: ast.expr, depth: int) -> Term:
         case ast.BoolOp():
             sides = [_translate(source, side, depth) for side in node.values]
             return source.folded(node, "and" if isinstance(node.op, ast.And) else "or", sides)
+        case ast.IfExp():
+            parts = [_translate(source, part, depth) for part in (node.body, node.test, node.orelse)]
+            return source.term(node, "if", *parts)
         case ast.Compare():
             return _comparison(source, node, depth)
         case ast.Call():

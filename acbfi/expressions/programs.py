@@ -19,11 +19,11 @@ from .terms import Term
 _OPS = (
     *("constant", "input", "member", "and", "or", "not", "less", "less_equal", "equal"),
     *("add", "subtract", "multiply", "divide", "power", "min", "max", "logaddexp"),
-    *("negate", "abs", "log", "exp", "sqrt", "sigmoid", "round", "curve", "lookup", "default"),
+    *("negate", "abs", "log", "exp", "sqrt", "sigmoid", "round", "curve", "lookup", "default", "if"),
 )
 _CONSTANT, _INPUT, _MEMBER, _AND, _OR, _NOT, _LESS, _LESS_EQUAL, _EQUAL = range(9)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _MIN, _MAX, _LOGADDEXP = range(9, 17)
-_NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP, _DEFAULT = range(17, 27)
+_NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP, _DEFAULT, _IF = range(17, 28)
 _RARE = (_DIVIDE, _POWER, _LOOKUP)
 _INSTRUCTION = np.dtype(
     [(name, "i8") for name in ("op", "a", "b", "start", "count")]  # its arguments, and its table in `numbers`
@@ -47,6 +47,8 @@ def _table(term: Term, registers: list[int]) -> tuple[list[float], int]:
     if term.op == "member":
         rows = np.unique(np.reshape(term.value, (-1, len(registers))).astype(np.float64), axis=0)
         return [len(registers), *registers, *rows.T.ravel()], len(rows)
+    if term.op == "if":
+        return [registers[1]], 1
     if term.op == "curve":
         return [*term.value[0], *term.value[1]], len(term.value[0])
     return (list(term.value), len(term.value)) if term.op == "lookup" else ([], 0)
@@ -235,6 +237,18 @@ def _member(step: Any, code: Any, numbers: Floats) -> tuple[bool, bool]:
             return may_fail, True
     return True, False
 
+
+@inner_kernel
+def _choice(step: Any, a: Any, test: Any, b: Any) -> tuple[float, float]:
+    first, second = test.high == 1, test.low == 0  # which branches may be taken
+    agree = a.low == a.high == b.low == b.high and not step.partial
+    step.partial = test.partial and not agree or first and a.partial or second and b.partial
+    if first and second:
+        return min(a.low, b.low), max(a.high, b.high)
+    if first or second:
+        return (a.low, a.high) if first else (b.low, b.high)
+    return max(a.low, b.low), min(a.high, b.high)
+
 # %% ../../nbs/internals/02_expressions/03_programs.ipynb #85d05f34
 @inner_kernel
 def _logic(switch: Any, step: Any, code: Any, numbers: Floats, empty: bool) -> tuple[float, float]:
@@ -273,6 +287,8 @@ def run(
         elif step.op == _DEFAULT:
             low, high = (min(a.low, b.low), max(a.high, b.high)) if a.partial else (a.low, a.high)
             step.partial = a.partial and b.partial
+        elif step.op == _IF:
+            low, high = _choice(step, a, code[int(numbers[step.start])], b)
         else:
             low, high = (np.inf, -np.inf) if empty else _arithmetic(switch, step, numbers, a, b)
         if not (low <= high and low < np.inf and high > -np.inf):
