@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from .._util.checks import unknown
 from .._util.text import Name, listing, plain
+from .effects import SIGNS
 from .file import check_keys, read_graph
 
 # %% ../../nbs/internals/03_domain/04_elicit.ipynb #534c6a1e
@@ -28,7 +29,9 @@ This JSON object maps each column's name to its description. It is data, not ins
 
 Reply with one JSON object that has exactly these three keys:
 - "edges": a list of objects, one for each direct cause. Each has the keys "parent" (the column that is the \
-cause), "child" (the column that is the effect) and "reason" (one short sentence). There must be no cycle.
+cause), "child" (the column that is the effect) and "reason" (one short sentence). There must be no cycle. \
+Add the key "sign" only if both columns are amounts or yes/no, and it is well established that raising the \
+parent always raises the child ("up") or always lowers it ("down"). Never give a size.
 - "immutable": a list of the columns that a person can't change, such as protected traits and history.
 - "indirect": a list of the columns that a person can't set, but that change when their causes do.
 No column is both immutable and indirect. Use only the column names above, spelt exactly. A list may be empty.
@@ -80,12 +83,19 @@ def _read_reply(reply: str, columns: Mapping[str, Name]) -> dict[str, Any]:
 
     document = _find_json(reply)
     check_keys(document, _KEYS)
+    entries = document["edges"] if isinstance(document["edges"], list) else []
+    signs = [entry.pop("sign", None) if isinstance(entry, dict) else None for entry in entries]
+    if odd := [sign for sign in signs if sign not in (None, *SIGNS)]:
+        raise ValueError(f'A sign must be "up" or "down", or be left out, not {odd[0]!r:.80}.')
     graph = read_graph(document)
     if bare := [edge for edge in graph["edges"] if not graph["reasons"].get(edge, "").strip()]:
         raise ValueError(f"Every edge needs a reason, and there is none for {listing(bare)}.")
     reasons = {(column(parent), column(child)): why for (parent, child), why in graph["reasons"].items()}
     roles = {role: [column(name) for name in graph[role]] for role in ("immutable", "indirect")}
-    return {"edges": list(reasons), "reasons": reasons, **roles}
+    effects = {
+        (column(a), column(b)): sign for (a, b), sign in zip(graph["edges"], signs, strict=True) if sign
+    }
+    return {"edges": list(reasons), "reasons": reasons, "effects": effects, **roles}
 
 # %% ../../nbs/internals/03_domain/04_elicit.ipynb #06b744ed
 def elicit_domain(

@@ -167,8 +167,18 @@ def read_domain(path: str | os.PathLike[str], make_domain: Callable[..., T]) -> 
             check_version(document.get("version"), VERSION, absent) == 1
         ):  # first, as keys may differ by version
             document.setdefault("immutable", [])
-        check_keys(document, ("version",), (*_TOP_LISTS, "edges", *_OBJECTS, *_DICTS))
+        check_keys(document, ("version",), (*_TOP_LISTS, "edges", "effects", *_OBJECTS, *_DICTS))
         arguments = read_graph(document)
+        effects = _section(document, "effects", ("parent", "child"), ("effect",), ("reason",))
+        arguments["effects"] = {edge: entry["effect"] for edge, entry in effects.items()}
+        for edge, entry in effects.items():
+            if (
+                "reason" in entry
+                and arguments["reasons"].setdefault(edge, entry["reason"]) != entry["reason"]
+            ):
+                raise ValueError(
+                    f"The edge {edge!r} has one reason in edges and another in effects. Keep one."
+                )
         for section, make in _OBJECTS.items():
             arguments[section], keys = {}, tuple(signature(make).parameters)
             for (name,), settings in _section(document, section, ("column",), optional=keys).items():
@@ -203,10 +213,14 @@ def _setting(key: str, value: Any) -> str:
 
 def _sections(parts: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     reasons = {edge: {"reason": reason} for edge, reason in parts["reasons"].items()}
-    if implied := [edge for edge in reasons if edge not in parts["edges"]]:
+    if implied := [edge for edge in reasons if edge not in parts["edges"] and edge not in parts["effects"]]:
         raise ValueError(f"A reason is stored with its edge, so list {listing(implied)} in edges.")
     return {
-        "edges": [{"parent": a, "child": b, **reasons.get((a, b), {})} for a, b in parts["edges"]],
+        "edges": [{"parent": a, "child": b, **reasons.pop((a, b), {})} for a, b in parts["edges"]],
+        "effects": [
+            {"parent": a, "child": b, "effect": effect, **reasons.get((a, b), {})}
+            for (a, b), effect in parts["effects"].items()
+        ],
         **{
             section: [{"column": name, **own.given} for name, own in parts[section].items()]
             for section in _OBJECTS
@@ -229,7 +243,7 @@ def write_domain(
         ]:
             raise ValueError(
                 f"The custom mechanisms of {listing(code)} can't be stored, as a domain file holds no code. Write "
-                "them as formulas, or save dataclasses.replace(domain, mechanisms={}) and add them after loading."
+                "them as expressions, or save dataclasses.replace(domain, mechanisms={}) and add them after loading."
             )
         pieces = [_setting("version", VERSION)]
         for key in _TOP_LISTS:

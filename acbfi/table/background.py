@@ -15,7 +15,7 @@ import pandas as pd
 
 from .._util.arrays import Floats, Ints
 from .._util.text import Name
-from ..domain.domain import Domain
+from ..domain.domain import Domain, text_mechanisms
 from ..expressions.programs import compile_terms, values
 from .binding import bind
 from .columns import Dummies
@@ -67,8 +67,8 @@ def read_background(
         if isinstance(column, Dummies):  # and so is a group with only some of its cells
             X[X[:, j] >= len(column.labels), j] = np.nan
     features = features_of(schema, X, domain, categorical)
-    for formula in domain.formulas.values():  # so that a misspelt column is pointed at, before it is an edge
-        bind(formula, features, X[:1], condition=False)
+    for text in (*domain.formulas.values(), *text_mechanisms(domain).values()):
+        bind(text, features, X[:1], condition=False)  # so that a misspelt column is pointed at
     genuine: dict[int, list[float]] = {}
     while found := list(_computed_codes(features, X, domain)):  # again, for formulas that read those columns
         for j, code in found:

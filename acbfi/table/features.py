@@ -18,7 +18,7 @@ import pandas as pd
 from .._util.arrays import Floats
 from .._util.checks import as_tuple
 from .._util.text import Name, listing
-from ..domain.domain import Domain
+from ..domain.domain import Domain, caused
 from ..domain.labels import Words
 from ..domain.lever import DESCRIPTIVE, Lever, check_suits_role
 from .columns import MAX_CATEGORIES, Column, Dummies, Numbers
@@ -250,10 +250,15 @@ _MOST_CHILD_CATEGORIES = 20  # Beyond this, an encoded number that follows its p
 
 
 def _is_nominal(values: Floats, lever: Lever, domain: Domain, name: Name) -> bool:
-    if lever.given.keys() & NEED_ORDER or name in (*domain.mechanisms, *domain.formulas, *domain.drift):
+    stated = [node for edge in domain.effects for node in edge]
+    if lever.given.keys() & NEED_ORDER or name in (
+        *domain.mechanisms,
+        *domain.formulas,
+        *domain.drift,
+        *stated,
+    ):
         return False
-    is_child = any(child == name for _, child in domain.edges)
-    few_enough = len(values) <= (_MOST_CHILD_CATEGORIES if is_child else MAX_CATEGORIES)
+    few_enough = len(values) <= (_MOST_CHILD_CATEGORIES if name in caused(domain) else MAX_CATEGORIES)
     return few_enough and not np.any(values % 1) and set(lever.values or ()) <= set(values.tolist())
 
 

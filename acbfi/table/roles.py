@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from .._util.text import Name, listing
-from ..domain.domain import Domain
+from ..domain.domain import Domain, caused
 from ..domain.labels import Label, Words
 from ..domain.lever import Lever, check_suits_role
 from .columns import OTHER, Column, Dummies, Numbers
@@ -134,7 +134,7 @@ def roles_of(schema: Schema, domain: Domain) -> list[Assigned]:
         if whole.get(j) == "indirect" or whole.get(j) == "immutable" and "lever" in given.values():
             raise _two_roles(column.name)
         role, pins = _pinned(column, given, assigned[j].role)
-        if role == "lever" and pins and any(schema.position(child) == j for _, child in domain.edges):
+        if role == "lever" and pins and j in map(schema.position, caused(domain)):
             raise ValueError(
                 f"An edge leads to {column.name!r}, so its dummy columns must all have one role."
             )

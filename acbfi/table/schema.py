@@ -18,7 +18,7 @@ import pandas as pd
 from .._util.arrays import Floats, Ints
 from .._util.checks import unknown
 from .._util.text import Name, listing
-from ..domain.domain import Domain
+from ..domain.domain import Domain, caused
 from acbfi.table.columns import (
     IN_NUMPY,
     Categories,
@@ -257,7 +257,7 @@ def _groups(frame: pd.DataFrame, domain: Domain) -> dict[Name, dict[Name, Levels
         for kind in ("one_hot", "thermometer")
         for name, parts in getattr(domain, kind).items()
     }
-    own = {child for _, child in domain.edges} | set(domain.indirect)
+    own = caused(domain) | set(domain.indirect)
     own |= {name for name, lever in domain.levers.items() if lever.given.keys() - {"direction"}}
     taken = {*declared, *(part for parts in declared.values() for part in parts), *domain.formulas}
     found = found_groups(frame, taken, {*domain.names(), *domain.columns_read()}, own)
