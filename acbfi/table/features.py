@@ -129,9 +129,12 @@ class Features:
             else text
         )
 
-    def objection(self, j: int, now: float, value: float) -> str | None:
-        "Why a person at `now` can't set feature `j` to `value`, which may be off the step grid."
-        return self._why_fixed(j, now) or (None if value == now else self._why_not(j, now, value))
+    def objection(self, j: int, now: float, value: float, target: str = "") -> str | None:
+        """Why a person at `now` can't set feature `j` to `value`, which may be off the step grid.
+
+        With `target`, the words for `value`, it leaves out the person's own amounts, and so suits others like them.
+        """
+        return self._why_fixed(j, now) or (None if value == now else self._why_not(j, now, value, target))
 
     def _why_fixed(self, j: int, now: float) -> str | None:
         feature = self.each[j]
@@ -147,32 +150,32 @@ class Features:
             return None
         return f"{self.quoted_name(j)} is {state}, so it can't be acted on."
 
-    def _why_not(self, j: int, now: float, value: float) -> str | None:
+    def _why_not(self, j: int, now: float, value: float, target: str) -> str | None:
         feature = self.each[j]
         lever, show, (low, high) = (
             feature.lever,
             partial(self.quoted_value, j),
             reach_from(self.limits, j, now),
         )
-        start = partial(show, now, exact=False)
+        start = "where it is" if target else show(now, exact=False)
         only_listed = (
             lever.values or not isinstance(feature.column, Numbers) or feature.profile.encoded is not None
         )
         if value in feature.codes:
             reason = "that is a special code"
         elif (value - now) * self.limits[j]["direction"] < 0:
-            reason = f"it may only go {lever.direction} from {start()}"
+            reason = f"it may only go {lever.direction} from {start}"
         elif only_listed and feature.step is None and value not in feature.grid:
             reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
         elif not feature.bounds[0] <= value <= feature.bounds[1]:
             reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
         elif not low <= value <= high:
-            reason = f"it may move at most {lever.max_change} from {start()}"
+            reason = f"it may move at most {lever.max_change} from {start}"
         elif now - (least := least_move(self.limits, j, now)) < value < now + least:
-            reason = f"it must move at least {lever.min_change} from {start()}"
+            reason = f"it must move at least {lever.min_change} from {start}"
         else:
             return None
-        return f"{self.quoted_name(j)} can't be set to {show(value)}: {reason}."
+        return f"{self.quoted_name(j)} can't be set to {target or show(value)}: {reason}."
 
     def limited(self, exclude: Iterable[Name], levers: Mapping[Name, Lever]) -> "Features":
         "These features under one person's limits. An excluded lever still follows the graph."
