@@ -11,9 +11,19 @@ import pandas as pd
 
 def evaluate(text, new, old):
     """An expression by pandas, with NaN where a number has no value."""
-    before = old.add_prefix("before_")
+    rows = new.join(old.add_prefix("before_"))
+
+    def by_pandas(node):
+        return rows.eval(ast.unparse(Choices().visit(node)), engine="python")
+
+    class Choices(ast.NodeTransformer):
+        def visit_IfExp(self, node):  # pandas has no `if`, so each becomes a column
+            chosen = np.where(*map(by_pandas, (node.test, node.body, node.orelse)))
+            rows[name := f"choice_{rows.shape[1]}"] = chosen
+            return ast.Name(name)
+
     with np.errstate(all="ignore"):
-        result = new.join(before).eval(re.sub(r"before\((\w+)\)", r"before_\1", text), engine="python")
+        result = by_pandas(ast.parse(re.sub(r"before\((\w+)\)", r"before_\1", text), mode="eval").body)
     return result if result.dtype == bool else result.where(np.isfinite(result))
 
 

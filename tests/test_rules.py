@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from families import FAMILIES
+from oracle import evaluate
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from test_exactness import check_against_brute_force, make_world
@@ -24,6 +25,8 @@ FORMULAS = [
     "sqrt(a - 2) + flag",
     "abs(a - c) * b",
     "log(c) - a",
+    "log(a - 3) if a > 3 else c - 2 * flag",
+    "c / (a - 3) if flag == 1 else 2 if c < 4 else -a",
 ]
 CONDITIONS = [
     ("a <= c + 2", []),
@@ -39,6 +42,8 @@ CONDITIONS = [
     ("a <= 4 * b + 2", []),
     ("a + d <= 6.005", []),
     ("a >= 2 and c <= 7", []),
+    ("a <= (c + 1 if c > 4 else 7)", []),
+    ("a >= 4 if flag == 1 else c <= 6", []),
     ("spare + flag >= a - 3", []),  # no model needs `spare`
     ("2 <= tenure_1 + tenure_2 + tenure_3 + flag", []),
 ]
@@ -49,7 +54,7 @@ def add_rules(rng, world, domain):
     """The world and the domain with a formula, a thermometer, a lever that only rules read, and a policy."""
     X, formula = world.X, FORMULAS[rng.integers(len(FORMULAS))]
     with np.errstate(all="ignore"):
-        X["e"] = X.eval(formula).replace([np.inf, -np.inf], np.nan).fillna(0.0) + 0.25 * (rng.random() < 0.3)
+        X["e"] = evaluate(formula, X, X).fillna(0.0) + 0.25 * (rng.random() < 0.3)
     X["spare"], X["tenure"] = rng.integers(0, 5, len(X)), rng.integers(0, 4, len(X))
     world.parents["e"], world.formulas["e"] = list(set(re.findall(r"\w+", formula)) & set(X)), formula
     world.allowed |= {"spare": range(5), "tenure": range(4)}
@@ -183,6 +188,11 @@ def test_an_infeasible_names_what_stands_in_the_way():
         ("amount > 15 or idle < 5", [True, False, False, False]),
         ("not (amount < 10 and idle > 5)", [True, False, False, False]),
         ("amount <= 9 and idle <= 5", [True, True, True, True]),
+        ("amount > 10 if idle > 5 else amount > 5", [True, False, False, False]),
+        ("amount < 10 if idle > 5 else amount < 9", [True, True, True, True]),
+        ("amount > 5 if amount < 10 else idle < 5", [True, True, True, True]),
+        ("amount <= (5 if idle > 5 else 6)", [True, True, True, True]),
+        ("amount >= (10 if idle > 5 else 6)", [True, False, False, False]),
     ],
 )
 def test_a_rule_that_is_broken_or_reads_a_gap_or_a_code_is_made_no_worse(rule, allowed, opaque):
@@ -323,3 +333,12 @@ def test_an_infeasible_names_a_gap_that_leaves_a_formula_with_no_value():
     assert (
         plan.status == "infeasible" and "'ratio' is computed from, as this row lacks 'income'" in plan.message
     )
+
+
+def test_a_formula_needs_no_value_in_the_branch_that_is_not_taken():
+    X = LOANS.assign(ratio=LOANS.ratio.where(LOANS.idle > 5, LOANS.amount))
+    formulas = {"ratio": "amount / income if idle > 5 else amount"}
+    explainer = Explainer(TREE, X, replace(DOMAIN, mutable=["amount"], formulas=formulas), desired=True)
+    plan = explainer.prescribe(ROW | {"income": 0, "ratio": 12})
+    assert (plan.status, plan.downstream) == ("optimal", {"ratio": 8})
+    assert explainer.prescribe(ROW | {"income": 0, "idle": 9}).status == "infeasible"

@@ -6,6 +6,7 @@
 __all__ = ['bind']
 
 # %% ../../nbs/internals/04_table/12_binding.ipynb #3e74d8e8
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -87,6 +88,12 @@ _COMPARISONS = ("less", "less_equal", "equal")
 _CONDITIONS = (*_COMPARISONS, "and", "or", "not", "in", "seen")
 
 
+def _choice(scope: _Scope, part: Term, bound: Callable[[Term], Term]) -> Term:
+    "`a if test else b`, with each branch as `bound` makes it."
+    a, test, b = part.arguments
+    return operation("if", bound(a), _condition(scope, test), bound(b))
+
+
 def _number(scope: _Scope, part: Term) -> Term:
     "`part` as a number. A condition counts as 1 or 0."
     if column := _column(scope, part):
@@ -108,6 +115,8 @@ def _number(scope: _Scope, part: Term) -> Term:
         return constant(part.value)
     if part.op in _CONDITIONS:
         return _condition(scope, part)
+    if part.op == "if":
+        return _choice(scope, part, lambda branch: _number(scope, branch))
     return Term(part.op, tuple(_number(scope, argument) for argument in part.arguments), part.value)
 
 
@@ -120,8 +129,10 @@ def _condition(scope: _Scope, part: Term) -> Term:
         return _condition(scope.earlier(), part.arguments[0])
     elif part.op in ("and", "or", "not"):
         return Term(part.op, tuple(_condition(scope, argument) for argument in part.arguments))
+    elif part.op == "if":
+        return _choice(scope, part, lambda branch: _condition(scope, branch))
     elif part.op in _COMPARISONS:
-        return Term(part.op, _compared(scope, part))
+        return _comparison(scope, part, *part.arguments)
     elif part.op == "in":
         return _among(scope, part)
     elif part.op == "seen":
@@ -179,9 +190,16 @@ def _two_categories(scope: _Scope, comparison: Term, left: _Column, right: _Colu
     return left.cell, operation("lookup", right.cell, value=[codes.get(label, -1) for label in right.labels])
 
 
-def _compared(scope: _Scope, comparison: Term) -> tuple[Term, ...]:
+def _amount(scope: _Scope, side: Term, other: _Column | None) -> Term:
+    "`side` as a number that is compared with `other`."
+    if side.op == "if":
+        return _choice(scope, side, lambda branch: _amount(scope, branch, other))
+    return constant(_stored(side.value, other)) if side.op == "constant" else _number(scope, side)
+
+
+def _compared(scope: _Scope, comparison: Term, *sides: Term) -> tuple[Term, ...]:
     "The two sides of `comparison`, on one scale."
-    sides, op = comparison.arguments, comparison.op
+    op = comparison.op
     left, right = columns = [_column(scope, side) for side in sides]
     if left and right and left.labels and right.labels:
         by_code = left.feature is right.feature and (op == "equal" or left.feature.ranked)
@@ -192,10 +210,16 @@ def _compared(scope: _Scope, comparison: Term) -> tuple[Term, ...]:
             own = column.cell if op == "equal" else _rank(scope, column, comparison)
             code = constant(_label_code(scope, column, other))
             return (own, code) if side == 0 else (code, own)
-    return tuple(
-        constant(_stored(side.value, other)) if side.op == "constant" else _number(scope, side)
-        for side, other in zip(sides, columns[::-1], strict=True)
-    )
+    return _amount(scope, sides[0], right), _amount(scope, sides[1], left)
+
+
+def _comparison(scope: _Scope, comparison: Term, left: Term, right: Term) -> Term:
+    "A category is compared with each branch of a choice, since its labels are no numbers to choose between."
+    if left.op == "if" and (column := _column(scope, right)) and column.labels:
+        return _choice(scope, left, lambda branch: _comparison(scope, comparison, branch, right))
+    if right.op == "if" and (column := _column(scope, left)) and column.labels:
+        return _choice(scope, right, lambda branch: _comparison(scope, comparison, left, branch))
+    return Term(comparison.op, _compared(scope, comparison, left, right))
 
 # %% ../../nbs/internals/04_table/12_binding.ipynb #0ec35718
 def _among(scope: _Scope, part: Term) -> Term:
