@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['composite_of', 'unwrap', 'walk', 'is_model', 'parts_of', 'own_state', 'has_replaced_method', 'scores_row_by_row',
-           'unfitted', 'remade_callback']
+           'last_step_of', 'unfitted', 'remade_callback']
 
 # %% ../../nbs/internals/05_models/02_introspection.ipynb #2696b04a
 import dis
@@ -13,12 +13,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import lru_cache, partial
 from types import CodeType, MethodType
 from typing import Any
 
 import numpy as np
 
+from .adapters import LastStep, SurvivalAdapter
 from .registry import Composite, backend_of, first_answer, is_stock, library_of
 
 # %% ../../nbs/internals/05_models/02_introspection.ipynb #cb65359d
@@ -135,6 +137,23 @@ def scores_row_by_row(parts: list[Any]) -> bool:
     return all(
         any(word in type(part).__name__ for word in backend_of(part).row_by_row) for part in predictors
     )
+
+# %% ../../nbs/internals/05_models/02_introspection.ipynb #dfd9cd1c
+def last_step_of(estimator: Any, horizon: float | None) -> LastStep | None:
+    "The adapter for an estimator that ends in such a model. With a `horizon`, it has to be a survival model."
+    steps, final = unwrap(estimator)
+    if final is not estimator and has_replaced_method([estimator]):
+        return None
+    if horizon is None:
+        adapter = first_answer(final, lambda backend: backend.last_step_adapter(final))
+    else:
+        adapter = first_answer(final, lambda backend: backend.survival_adapter(final, horizon))
+        if adapter is None and not is_stock(final) and hasattr(type(final), "predict_survival_function"):
+            adapter = SurvivalAdapter(final, horizon=horizon)
+    if adapter is None or not steps:
+        return adapter
+    names, count = getattr(steps[0], "feature_names_in_", ()), getattr(steps[0], "n_features_in_", 0)
+    return replace(adapter, steps=tuple(steps), feature_names_in_=tuple(names), n_features_in_=count)
 
 # %% ../../nbs/internals/05_models/02_introspection.ipynb #1cc618ea
 def unfitted(model: Any) -> Any:

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Reader', 'NO_BACKEND', 'package_of', 'library_of', 'is_kind', 'Child', 'Composite', 'Argmax', 'Backend',
            'register_backend', 'is_registered', 'restore_backends', 'package_backend', 'backend_of',
-           'inherited_backends', 'first_answer', 'is_stock']
+           'inherited_backends', 'reader_of', 'first_answer', 'is_stock']
 
 # %% ../../nbs/internals/05_models/11_backends/01_registry.ipynb #04076dbf
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from functools import cache, lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from .._util.text import Name
-from .adapters import Adapter
+from .adapters import Adapter, LastStep
 from .compiled.outputs import Outputs, Source
 from .compiled.parsed import NotCovered
 from .preprocessing.steps import Action, Route, not_known
@@ -79,14 +80,18 @@ class Backend:
     Attributes
     ----------
     classes
-        The classes that it speaks for. Their subclasses are never read.
+        The classes that it speaks for. Their subclasses aren't read.
     packages
         The top-level packages for all of whose classes it speaks.
     readers
         For the default `read`: a function of a model and a source, by the name of the class.
+    reads_subclasses
+        Whether `read` is asked about subclasses too, because it follows the code that they run.
     is_stock
         Whether the packages' estimators keep all of scikit-learn's conventions, as to fitted
         attributes, wrappers and checks on their input.
+    takes_horizon
+        Whether it has a `survival_adapter`.
     fingerprint
         What identifies a model of these packages. With "content", its `state`, or else its
         attributes, are the whole of it. With "state", that and its answers on some rows count.
@@ -100,7 +105,9 @@ class Backend:
     classes: ClassVar[Sequence[type]] = ()
     packages: ClassVar[Sequence[str]] = ()
     readers: ClassVar[Mapping[str, Reader]] = {}
+    reads_subclasses: ClassVar[bool] = False
     is_stock: ClassVar[bool] = False
+    takes_horizon: ClassVar[bool] = False
     fingerprint: ClassVar[Literal["content", "state", "code"]] = "code"
     unwatched: ClassVar[Sequence[str]] = ()
     row_by_row: ClassVar[Sequence[str]] = ()
@@ -195,8 +202,16 @@ class Backend:
         return True
 
     def is_survival(self, model: Any) -> bool:
-        "Whether `model` predicts a relative risk or a time to an event, and so must be refused."
+        "Whether `model` predicts a relative risk or a time to an event, and so needs a horizon."
         return False
+
+    def survival_adapter(self, model: Any, horizon: float) -> LastStep | None:
+        "What gives the chance of the event by `horizon`, if `model` has a survival function."
+        return None
+
+    def last_step_adapter(self, model: Any) -> LastStep | None:
+        "As `adapter`, for a model that may also end a Pipeline."
+        return None
 
     def adapter(self, model: Any, header: list[Name]) -> Adapter | None:
         "scikit-learn's interface for a model that lacks it. `header` names the background's columns."
@@ -244,6 +259,10 @@ class Backend:
 
     def fresh_callbacks(self, callback: Any) -> list[Any] | None:
         "What a refit gets in place of `callback`, or `None` if it can be made again from its arguments."
+        return None
+
+    def seeded(self, model: Any, seed: int) -> AbstractContextManager[Any] | None:
+        "A context in which `fit` draws from `seed`, if `model` has no parameter for that."
         return None
 
     def after_refit(self, model: Any, refitted: Any) -> None:
@@ -360,6 +379,13 @@ def inherited_backends(part: Any) -> tuple[Backend, ...]:
     "The backends of the class of `part` and of its base classes, nearest first."
     kind: type = type(part)
     return _backends_of_class(kind)
+
+
+def reader_of(part: Any) -> Backend:
+    "The backend that may read the model `part`, or `NO_BACKEND`."
+    if (own := backend_of(part)) is not NO_BACKEND:
+        return own
+    return next((backend for backend in inherited_backends(part) if backend.reads_subclasses), NO_BACKEND)
 
 
 def first_answer(part: Any, question: Callable[[Backend], _Answer | None]) -> _Answer | None:

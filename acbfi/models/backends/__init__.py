@@ -24,7 +24,7 @@ from acbfi.models.compiled.parsed import (
 )
 from ..introspection import unwrap
 from ..preprocessing.steps import Action, InnerStep, Route, Shape, not_known
-from ..registry import Backend, backend_of, register_backend
+from ..registry import NO_BACKEND, Backend, backend_of, reader_of, register_backend
 
 # %% ../../../nbs/internals/05_models/11_backends/02_reading.ipynb #1456a9e6
 _all_ = [
@@ -68,9 +68,9 @@ def read_outputs(estimator: Any, source: Source) -> Outputs:
         If no backend can read it.
     """
     steps, final = unwrap(estimator)
-    if not hasattr(final, "predict"):
+    if (backend := reader_of(final)) is NO_BACKEND and not hasattr(final, "predict"):
         raise NotCovered("the model is a function")
-    return backend_of(final).read(final, replace(source.behind(*steps), estimator=final))
+    return backend.read(final, replace(source.behind(*steps), estimator=final))
 
 
 def read_estimator(
