@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import compress
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -78,9 +79,15 @@ class Caller:
 
     estimator: Any  # The user's own object
     adapter: Any  # What is called: `estimator`, or an `Adapter` for it
-    columns: list[Name] | None = None  # Its own order of the columns, if that differs
+    columns: list[Name] | None = None  # Those that it takes, in its order, if that isn't the frame's
     array: bool = False  # It was fitted without column names
     form: Form | None = None
+
+    def takes(self, schema: Schema) -> Flags:
+        "The features of which it is handed some column."
+        return np.isin(
+            np.arange(len(schema.columns)), [schema.positions[name] for name in self.columns or schema.header]
+        )
 
     def arranged(self, table: Any) -> Any:
         "A table of the model's own library, with the columns in its order, or as an array."
@@ -361,7 +368,8 @@ def why_refused(models: Sequence[Model], schema: Schema, background: Schema, x: 
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         said = f"{type(error).__name__}: {first_line}"
-    for column, known, value in zip(schema.columns, background.columns, x, strict=True):
+    taken = np.any([model.takes(schema) for model in models], axis=0)
+    for column, known, value in compress(zip(schema.columns, background.columns, x, strict=True), taken):
         if np.isnan(value):
             odd.append(f"{column.name!r} is missing")
         elif not isinstance(known, Numbers) and value >= len(known.labels):

@@ -53,7 +53,7 @@ def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
     for form in _forms(estimator, schema):
         probe.attrs = {} if form is None else {FORM: form}
         try:
-            models.append(replace(model_of(estimator, goal, probe), form=form))
+            models.append(replace(model_of(estimator, goal, probe, schema.spare), form=form))
         except Exception as error:
             errors.append(error)
         if models and models[-1].gaps:

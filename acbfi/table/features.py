@@ -206,6 +206,8 @@ class Features:
             "label": [self.words.label(name).name for name in index],
             "reason_code": [self.words.label(name).code for name in index],
         }
+        if self.schema.added:
+            table["starts_at"] = pd.Series(map(self.schema.added.get, index), index, object)
         return table.assign(**{name: cells for name, cells in optional.items() if any(cells)})
 
 # %% ../../nbs/internals/04_table/11_features.ipynb #7b2541c3
@@ -297,9 +299,25 @@ def features_of(
     | None = None,  # By feature: values that only look like special codes
 ) -> Features:
     "Join `domain` to the background matrix `X`."
+
+    def cells(j: int) -> Floats:
+        "An added feature's values stand in for the rows that would give it a kind and a scale."
+        if (column := schema.columns[j]).name not in schema.added:
+            return X[:, j]
+        return np.array(
+            [code_of(column, value) for value in domain.levers[column.name].values or ()], np.float64
+        )
+
     each = [
         _feature_of(
-            column, X[:, j], role, lever, pins, domain, column.name in categorical, (genuine or {}).get(j, ())
+            column,
+            cells(j),
+            role,
+            lever,
+            pins,
+            domain,
+            column.name in categorical,
+            (genuine or {}).get(j, ()),
         )
         for j, (column, (role, lever, pins)) in enumerate(
             zip(schema.columns, roles_of(schema, domain), strict=True)

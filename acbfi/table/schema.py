@@ -7,8 +7,9 @@ __all__ = ['MAX_FEATURES', 'MAX_COLUMNS', 'Schema', 'check_width', 'take_rows', 
            'read_row']
 
 # %% ../../nbs/internals/04_table/05_schema.ipynb #cfcb1f94
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,7 +19,9 @@ import pandas as pd
 from .._util.arrays import Floats, Ints
 from .._util.checks import unknown
 from .._util.text import Name, listing
-from ..domain.domain import Domain, caused
+from ..domain.domain import Domain, caused, text_mechanisms
+from ..domain.effects import stated_effect
+from ..domain.lever import Lever
 from acbfi.table.columns import (
     IN_NUMPY,
     Categories,
@@ -111,6 +114,12 @@ class _Writer:
         return _assembled(blocks, pd.RangeIndex.from_range(range(len(X))), self.labels), sorted(widened)
 
 # %% ../../nbs/internals/04_table/05_schema.ipynb #3b1bd873
+def _or_else(cells: Any, start: Any) -> Any:
+    "`cells`, with `start` for each gap."
+    filled = pd.Series(list(cells), dtype=object)
+    return filled.where(filled.notna(), start).array
+
+
 def _is_a_dummy(name: Name, feature: Name) -> ValueError:
     return ValueError(
         f"{name!r} is a dummy column of the feature {feature!r}: use that name. If it is a feature of its "
@@ -125,6 +134,10 @@ class Schema:
     columns: tuple[Column, ...]  # One per feature
     header: tuple[Name, ...]  # The frame's column names, in order
     library: Library | None = None  # The background's, if that isn't pandas
+    added: Mapping[Name, Any] = field(
+        default_factory=dict
+    )  # The features outside the header, and their starts
+    spare: frozenset[Name] = frozenset()  # The columns of the header that a model needn't take
 
     @cached_property
     def names(self) -> list[Name]:
@@ -168,6 +181,11 @@ class Schema:
         if absent := [name for name in self.header if name not in cells]:
             raise ValueError(f"The row lacks {listing(absent)}. It has {listing(cells, 30)}.")
         faults: Faults = {}
+        if self.added:
+            blank = [None] * len(cells[self.header[0]])
+            cells = cells | {
+                name: _or_else(cells.get(name, blank), start) for name, start in self.added.items()
+            }
         values, columns = zip(*(column.read(cells, faults) for column in self.columns), strict=True)
         # In a dict, a kind of gap that the background doesn't have just means that the value is missing.
         for j, gaps in self._with_gaps if from_dicts else ():
@@ -177,7 +195,12 @@ class Schema:
 
     @cached_property
     def _writer(self) -> _Writer:
-        return _Writer(self.columns, self.header)
+        return _Writer(self.columns[: len(self.columns) - len(self.added)], self.header)
+
+    @cached_property
+    def whole(self) -> "Schema":
+        "This schema with the added features among its columns, for frames that no model gets."
+        return replace(self, header=(*self.header, *self.added), added={}) if self.added else self
 
     def write(self, X: Floats) -> tuple[pd.DataFrame, list[int]]:
         "A frame that is only to be read or copied, and the features whose usual dtypes can't hold their values."
@@ -201,7 +224,7 @@ class Schema:
 
     def select(self, positions: list[int]) -> "Schema":
         "The schema of some features only, for a mechanism. That does arithmetic, so it gets floats for `Decimal`s."
-        header = tuple(name for j in positions for name in self.header if self.positions[name] == j)
+        header = tuple(name for j in positions for name in self.whole.header if self.positions[name] == j)
         columns = [self.columns[j] for j in positions]
         for k, column in enumerate(columns):
             if isinstance(column, Numbers) and column.objects == "decimal":
@@ -285,6 +308,61 @@ def as_frame(data: Any, what: str) -> pd.DataFrame:
         raise ValueError(f"{what} has more than one column called {listing(twice)}.")
     return data
 
+# %% ../../nbs/internals/04_table/05_schema.ipynb #73f6badf
+_MISSPELT = 0.8  # How alike two spellings must be
+
+
+def _has_size(domain: Domain, parent: Name, child: Name) -> bool:
+    if (parent, child) in domain.effects:
+        return stated_effect(domain.effects[parent, child]).kind != "sign"
+    if hasattr(mechanism := domain.mechanisms.get(child), "fit"):
+        return parent in getattr(mechanism, "feature_names_in_", ())  # it was fitted on other rows
+    return child in domain.formulas or child in text_mechanisms(domain) or callable(mechanism)
+
+
+def _added_values(domain: Domain, schema: Schema) -> dict[Name, Sequence[Any]]:
+    "The values of each feature that `domain` adds to `schema`."
+    known, named = set(map(str, schema.positions)), set(map(str, [*domain.names(), *domain.columns_read()]))
+    acting = {*(str(parent) for parent, _ in domain.all_edges), *domain.columns_read()}
+    unnamed, added = {name.casefold(): name for name in sorted(known - named)}, {}
+    for name in domain.names():
+        if str(name) in known or str(name) not in acting:
+            continue
+        if not (values := domain.levers.get(name, Lever()).values):
+            raise ValueError(
+                f"{unknown('column', name, dict.fromkeys([*schema.names, *schema.header]))} If it is a lever that the "
+                "background lacks, give it Lever(values=[...]), with everybody's present value first."
+            )
+        if near := get_close_matches(str(name).casefold(), unnamed, 1, _MISSPELT):
+            raise ValueError(
+                f"Unknown column {name!r}. Did you mean {unnamed[near[0]]!r}? If {name!r} is another feature, "
+                f"which the background lacks, give {unnamed[near[0]]!r} a role too."
+            )
+        for edge in domain.all_edges:
+            if name in edge and not _has_size(domain, *edge):
+                raise ValueError(
+                    f"The background lacks {name!r}, so the edge from {edge[0]!r} to {edge[1]!r} can't be fitted. "
+                    f"Give its size, as in effects={{{edge!r}: -2}}, or as a percentage."
+                )
+        added[name] = values
+    return added
+
+
+def _with_outside_features(schema: Schema, domain: Domain) -> Schema:
+    "`schema`, ready for the features of `domain` that a model doesn't take."
+    named = set(map(str, [*domain.names(), *domain.columns_read(), *domain.one_hot, *domain.thermometer]))
+    features = {j for name, j in schema.positions.items() if str(name) in named}
+    added = _added_values(domain, schema)
+    columns = [
+        column_of(name, pd.Series(values), domain.levers[name].order) for name, values in added.items()
+    ]
+    return replace(
+        schema,
+        columns=(*schema.columns, *columns),
+        added={name: values[0] for name, values in added.items()},
+        spare=frozenset(name for name in schema.header if schema.positions[name] in features),
+    )
+
 # %% ../../nbs/internals/04_table/05_schema.ipynb #e72ceac2
 def schema_of(
     background: pd.DataFrame,
@@ -322,7 +400,8 @@ def schema_of(
             columns.append(thermometer_of(name, block, levels))
         else:
             columns.append(dummies_of(name, block, levels, order, name in domain.one_hot))
-    return Schema(tuple(columns), tuple(background.columns), background.attrs.get(LIBRARY))
+    schema = Schema(tuple(columns), tuple(background.columns), background.attrs.get(LIBRARY))
+    return _with_outside_features(schema, domain)
 
 # %% ../../nbs/internals/04_table/05_schema.ipynb #cd32accf
 @dataclass(frozen=True)
