@@ -18,7 +18,7 @@ import pandas as pd
 from .._util.arrays import Flags, Floats
 from .._util.text import Name, counted, html
 from ..domain.labels import Words
-from .forms import design_of
+from .forms import Mechanism, design_of
 from .mechanisms import fit_mechanism
 from .propagation import Propagator
 from ..table.columns import Numbers
@@ -219,10 +219,115 @@ def _holm(p: Floats) -> Floats:
     corrected[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
     return np.minimum(corrected, 1)
 
+# %% ../../nbs/internals/06_scm/07_graph_check.ipynb #1d9ef008
+_DEGREE = 6
+
+
+def _noise(features: Features, X: Floats, j: int, mechanism: Mechanism) -> Floats:
+    "Columns of what each row keeps, in standard deviations of the child."
+    guess, truth = mechanism.predict(features.schema, X), X[:, [j]]
+    if guess.ndim == 2:
+        common = np.argsort(-guess.sum(axis=0))[: 1 if guess.shape[1] == 2 else _LABELS]
+        guess, truth = guess[:, common], 1.0 * (truth == mechanism.levels[common])
+    elif not isinstance(features.each[j].column, Numbers):  # a function names one label
+        return np.zeros_like(truth)
+    guess, weight = guess.reshape(truth.shape), 1.0
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if mechanism.form == "multiplicative":
+            guess, truth = np.log(guess), np.log(truth)
+        if getattr(mechanism, "spread", None) is not None:
+            size = mechanism.size(X)[:, None]
+            weight = np.nanmean(size) / size
+        known = np.isfinite(truth - guess).all(axis=1)
+        scale = np.sqrt(truth[known].var(axis=0).sum()) if known.any() else np.nan
+        return np.asarray(weight * (truth - guess) / scale)
+
+
+def _patterns(features: Features, X: Floats, parents: list[int]) -> Iterator[tuple[list[int], Floats]]:
+    "For each parent and pair of parents, the columns in which a pattern could show."
+    own = {j: _test_columns(features.each[j], X[:, j]) for j in parents}
+    for j in parents:
+        if features.each[j].kind in ("number", "integer"):
+            ranks = np.polynomial.legendre.legvander(2 * _rank(X[:, j]), _DEGREE)[:, 1:]
+            yield [j], np.column_stack([ranks, own[j][:, 0], own[j][:, 0] ** 2])
+            own[j] = ranks[:, :1]
+        else:
+            yield [j], own[j]
+    for a, b in combinations(parents[:_CROSSED], 2):
+        yield [a, b], (own[a][:, :_CROSSED, None] * own[b][:, None, :_CROSSED]).reshape(len(X), -1)
+
+
+def _extended(U: Floats, A: Floats) -> Floats:
+    "The orthonormal `U`, and then what each column of `A` adds to it."
+    for column in A.T:
+        left = column - U @ (U.T @ column)
+        if (size := np.linalg.norm(left)) > 1e-6 * np.linalg.norm(column):
+            U = np.column_stack([U, left / size])
+    return U
+
+
+def _pattern_in(noise: Floats, U: Floats, A: Floats) -> tuple[float, float] | None:
+    "The size and p-value of what `A` explains of `noise` beyond `U`, if there is anything to test."
+    new = _extended(U, A)[:, U.shape[1] :]
+    if not new.size or len(U) < _ROWS_PER_TERM + 2 * (U.shape[1] + new.shape[1]):
+        return None
+    left, count = _residuals(U, noise), new.shape[1]
+    explained = ((new.T @ left) ** 2).sum() - count * (left**2).sum() / len(U)  # less what chance would
+    p = _associations(U, new * np.sqrt(len(U)), noise)[2]
+    return float(np.sqrt(max(explained, 0) / len(U))), float(p.min() * count)
+
+
+def _sizes(features: Features, X: Floats, parents: list[int], noise: Floats) -> Floats:
+    "How large each row's noise is, once its mean has been taken out."
+    U = _basis(features, X, parents, noise)
+    left = _residuals(U, noise) / np.sqrt(np.maximum(1 - (U**2).sum(axis=1, keepdims=True), 0.01))
+    return np.asarray(np.abs(left) - np.sign(left).mean() * left)
+
+
+def _shape_tests(propagator: Propagator, X: Floats) -> Iterator[dict[str, Any]]:
+    "For each mechanism, its tests for a curve, an interaction and a spread."
+    features = propagator.features
+    for j, mechanism in propagator.mechanisms.items():
+        parents = mechanism.parents
+        rows = X[~np.isnan(X[:, [j, *parents]]).any(axis=1)]
+        if features.each[j].role == "derived" or len(rows) < 2 * _FOLDS:
+            continue
+        noise = _noise(features, rows, j, mechanism)
+        known = np.isfinite(noise).all(axis=1)
+        rows, noise = rows[known], noise[known]
+        if len(rows) < 2 * _FOLDS or not noise.any():
+            continue
+        flat = np.full((len(rows), 1), len(rows) ** -0.5)
+        line = _extended(flat, design_of(features, parents, rows)(rows))
+        has_size = features.each[j].kind in ("number", "integer") and not len(mechanism.levels)
+        sizes = _sizes(features, rows, parents, noise) if has_size else None
+        for which, columns in _patterns(features, rows, parents):
+            found = {"curve" if len(which) == 1 else "interaction": _pattern_in(noise, line, columns)}
+            if sizes is not None:
+                found["spread"] = _pattern_in(sizes, flat, columns)
+            about = {"child": features.each[j].name, "in": _named(features, which), "rows": len(rows)}
+            for pattern, test in found.items():
+                if test is not None:
+                    yield about | {"pattern": pattern, "effect": test[0], "p": test[1]}
+
+
+def _remedy(child: Name, form: str, patterns: set[str]) -> str:
+    "What to do about the `patterns` that a mechanism of this `form` misses."
+    if form.endswith("logit"):
+        return f"Give it a classifier that can bend, in mechanisms={{{child!r}: ...}}."
+    if form in ("linear", "multiplicative"):
+        return f"Try mechanisms={{{child!r}: 'curve'}}."
+    if patterns == {"spread"}:
+        return "Plans that move its parents far may be off, so ask for some room beyond the goal."
+    if form == "curve":
+        return f"Give it an expression or a tree regressor, in mechanisms={{{child!r}: ...}}."
+    return f"Revise it, or try mechanisms={{{child!r}: 'curve'}}."
+
 # %% ../../nbs/internals/06_scm/07_graph_check.ipynb #7baec31f
 _TESTED_CELLS = 400_000  # Bounds the time, as every column is regressed once for every other
 _FEWEST_ROWS, _SHOWN = 500, 10
 _COLUMNS = ["feature", "other", "given", "rows", "effect", "p"]
+_SHAPE_COLUMNS = ["child", "pattern", "in", "rows", "effect", "p"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -243,6 +348,11 @@ class GraphCheck:
         The tests that the graph fails, largest effect first.
     related_roots
         Pairs of features with no parents that go together, with the same columns.
+    shapes
+        A row per test of a mechanism: its `child`, the `pattern` (`"curve"`, `"interaction"` or `"spread"`), the
+        parents that it would be `in`, `rows`, `effect` in the child's standard deviations, and the corrected `p`.
+    missed
+        The patterns that the mechanisms miss, largest effect first. Printing the check says what to do.
     """
 
     edges: tuple[tuple[Name, Name], ...]
@@ -250,6 +360,8 @@ class GraphCheck:
     independences: pd.DataFrame
     contradicted: pd.DataFrame
     related_roots: pd.DataFrame
+    shapes: pd.DataFrame
+    missed: pd.DataFrame
     words: Words
 
     def _parts(self) -> list[str | pd.DataFrame]:
@@ -259,14 +371,36 @@ class GraphCheck:
                 "Held-out fit (1 is perfect, 0 is no better than ignoring the parents):",
                 self.mechanisms,
             ]
-        tested = counted(len(self.independences), "independence")
-        parts.append(f"The data contradicts {len(self.contradicted) or 'none'} of the {tested} tested.")
+            parts += self._about_shapes()
+        if len(self.independences):
+            tested = counted(len(self.independences), "independence")
+            parts.append(f"The data contradicts {len(self.contradicted) or 'none'} of the {tested} tested.")
+        elif len(self.mechanisms):
+            few = self.mechanisms["rows"].min() < 2 * _FOLDS
+            why = "there are too few rows" if few else "the graph implies none for a fitted child"
+            parts.append(f"No independence was tested, as {why}. So this says nothing about its edges.")
         if len(self.contradicted):
             parts += ["Each of these may lack an edge, or share a cause that isn't in the graph:"]
             parts += _head(self.contradicted)
         if len(self.related_roots):
             parts += ["These have no parents but go together. A plan that moves one leaves the other alone:"]
             parts += _head(self.related_roots.drop(columns="given"))
+        return parts
+
+    def _about_shapes(self) -> list[str | pd.DataFrame]:
+        if not len(self.shapes):
+            return ["No mechanism was tested for a curve or a spread: none has both noise and enough rows."]
+        tested = counted(len(self.shapes), "test")
+        if not len(self.missed):
+            return [f"The mechanisms miss no curve, interaction or spread, in {tested}."]
+        parts = [
+            f"The mechanisms fail {len(self.missed)} of the {tested} for a missed pattern:",
+            *_head(self.missed),
+        ]
+        forms, shown = self.mechanisms["mechanism"].to_dict(), self.missed[:_SHOWN]
+        for child in dict.fromkeys(shown["child"]):
+            patterns = {each for name, each in self.missed[["child", "pattern"]].to_numpy() if name == child}
+            parts.append(f"{child}: {_remedy(child, forms[child], patterns)}")
         return parts
 
     def __repr__(self) -> str:
@@ -297,14 +431,26 @@ def check_graph(
     X = propagator.features.without_codes(X)
     each = list(_tests(propagator, X[: max(_TESTED_CELLS // X.shape[1], _FEWEST_ROWS)]))
     tests = pd.concat(each) if each else pd.DataFrame(columns=[*_COLUMNS, "roots"], dtype=float)
-    tests["p"] = tests.groupby("roots")["p"].transform(lambda p: _holm(p.to_numpy()))
-    tests = tests.sort_values("effect", ascending=False, kind="stable")
-    roots, failed = tests["roots"].astype(bool), (tests["p"] < alpha) & (tests["effect"] >= min_effect)
-    independences, contradicted, related_roots = [
-        tests.loc[w, _COLUMNS].reset_index(drop=True) for w in (~roots, failed & ~roots, failed & roots)
-    ]
-    fits, words = _fits(propagator, X), propagator.features.words
-    return GraphCheck(fitted_edges(propagator), fits, independences, contradicted, related_roots, words)
+    shapes = pd.DataFrame(list(_shape_tests(propagator, X)), columns=_SHAPE_COLUMNS)
+    roots, p = tests["roots"].to_numpy(bool), tests["p"].to_numpy(np.float64, copy=True)
+    together = _holm(np.append(p[~roots], shapes["p"].to_numpy(np.float64)))
+    p[roots], (p[~roots], shapes["p"]) = _holm(p[roots]), np.split(together, [(~roots).sum()])
+    tests = tests.assign(p=p)[_COLUMNS]
+
+    def ranked(table: pd.DataFrame, only_failed: bool = False) -> pd.DataFrame:
+        table = table[(table["p"] < alpha) & (table["effect"] >= min_effect)] if only_failed else table
+        return table.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
+
+    return GraphCheck(
+        edges=fitted_edges(propagator),
+        mechanisms=_fits(propagator, X),
+        independences=ranked(tests[~roots]),
+        contradicted=ranked(tests[~roots], only_failed=True),
+        related_roots=ranked(tests[roots], only_failed=True),
+        shapes=ranked(shapes),
+        missed=ranked(shapes, only_failed=True),
+        words=propagator.features.words,
+    )
 
 
 def fitted_edges(propagator: Propagator) -> tuple[tuple[Name, Name], ...]:
