@@ -50,7 +50,8 @@ class Explainer:
     model
         A fitted estimator or Pipeline, or a function from a DataFrame to scores.
     background
-        Rows as the model takes them, usually its training data, without the target.
+        Rows as the model takes them, usually its training data, without the target. It may also have columns
+        that only the domain needs.
     domain
         A `Domain`: what can change, and what follows. Diagnosis and `what_if` need none.
     desired
@@ -154,7 +155,8 @@ class Explainer:
 
         Its column `assumed` says which of them came from the data and not from you. Under `safeguards`,
         `trend` says which way of moving each lever helps, on average, by the model.
-        For a goal with two ends, it is the way that raises the score.
+        For a goal with two ends, it is the way that raises the score. `in_model` marks the features that
+        the model takes, if it doesn't take all.
         """
         table, problem = self._problem.features.table(), self._for_default_search()
         if problem.trends is not None:
@@ -162,6 +164,8 @@ class Explainer:
             ordered = [j for j in features.levers if features.each[j].ranked]
             trends = {j: problem.trends.describe(features, j, toward) for j in ordered}
             table.insert(3, "trend", [trends.get(j) for j in range(len(table))])
+        if not (taken := problem.models[0].takes(problem.schema)).all():
+            table.insert(2, "in_model", taken)
         return table
 
     def diagnose(self, row: Any, reference: int | pd.DataFrame = REFERENCES) -> Diagnosis:

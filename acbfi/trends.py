@@ -48,7 +48,12 @@ def average_effects(
     "The effect on `score` of each of the features `which` that has an order. `sample` is in random order."
     known, d = graph.features.without_codes(sample), sample.shape[1]
     present = {j: np.flatnonzero(~np.isnan(known[:, j])) for j in which if graph.features.each[j].ranked}
-    knots = {j: _knots(known[rows, j]) for j, rows in present.items() if len(rows) and np.ptp(known[rows, j])}
+    cells = {j: known[rows, j] for j, rows in present.items()}
+    # Everybody has one value of a lever that the background lacks.
+    cells |= {
+        j: each.grid for j in cells if (each := graph.features.each[j]).name in graph.features.schema.added
+    }
+    knots = {j: _knots(own) for j, own in cells.items() if len(own) and np.ptp(own)}
     if not knots:
         return {}
     count = int(np.clip(_CELLS // (_KNOTS * len(knots) * d), _FEWEST_ROWS, _MOST_ROWS))

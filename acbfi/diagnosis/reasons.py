@@ -188,8 +188,10 @@ def reasons_of(
     policies = tuple(problem.policies)
     value_of = tuple(column.value for column in problem.schema.columns)
     descendants = problem.propagator.descendants
+    # What the model doesn't take is no reason for its decision, though it may move what is.
+    effects = np.where(problem.models[0].takes(problem.schema), main_effects, 0)
     return Reasons(
-        problem.features, value_of, policies, descendants, X, scores, accepted, main_effects, directions
+        problem.features, value_of, policies, descendants, X, scores, accepted, effects, directions
     )
 
 

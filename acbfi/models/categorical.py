@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from .._util.text import Name
 from .introspection import composite_of
 from .registry import Child, first_answer
+from .validation import columns_taken
 
 # %% ../../nbs/internals/05_models/03_categorical.ipynb #95d349ec
 Sources: TypeAlias = list[Name | None]  # For each input of a step, the user's column that it stands for
@@ -48,8 +49,7 @@ def _visit(model: Any, sources: Sources, found: set[Name | None]) -> Sources:
 
 def encoded_as_categories(estimators: Iterable[Any], header: Sequence[Name]) -> tuple[Name, ...]:
     "The columns of `header` that any of the fitted `estimators` treats as categories."
-    known, found = set(header), set[Name | None]()
+    found = set[Name | None]()
     for estimator in estimators:
-        names = list(getattr(estimator, "feature_names_in_", header))
-        _visit(estimator, list(names if known.issuperset(names) else header), found)
+        _visit(estimator, list(columns_taken(estimator, list(header))), found)
     return tuple(name for name in header if name in found)

@@ -77,7 +77,7 @@ class Plan:
 
     @property
     def counterfactual(self) -> pd.DataFrame:
-        "The whole row afterwards, exactly as the model scored it."
+        "The row afterwards in the background's columns, exactly as the model scored them."
         return self._labelled.schema.frame(self._results.after, self._labelled.index)
 
     @property

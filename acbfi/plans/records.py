@@ -299,7 +299,8 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     used = np.vstack([results.before, results.after, labelled.left_at, labelled.today]).T
     levels, features = index_levels(index), list(map(_column_json, schema.columns, used))
     library = {"library": _library_json(schema.library, schema.header)} if schema.library else {}
-    is_new = labelled.settings.safeguards or library or _keys(features) & _NEW_IN_VERSION_3
+    added = {"added": [encode(start) for start in schema.added.values()]} if schema.added else {}
+    is_new = labelled.settings.safeguards or library or added or _keys(features) & _NEW_IN_VERSION_3
     return {
         "format": FORMAT,
         "version": VERSION if is_new else 2,
@@ -312,6 +313,7 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
         "columns": list(map(encode, schema.header)),
         "features": features,
         **library,
+        **added,
     }
 
 
@@ -325,8 +327,12 @@ def read_header(content: dict[str, Any]) -> Header:
     schema = Schema(tuple(map(_read_column, content["features"])), tuple(map(decode, content["columns"])))
     if "library" in content:
         schema = replace(schema, library=_read_library(content["library"], schema.header))
+    # The last features are those that the background lacked, if there are any. Each has its starting value.
+    starts = list(map(decode, content.get("added", ())))
+    added = dict(zip(schema.names[len(schema.names) - len(starts) :], starts, strict=True))
+    schema = replace(schema, added=added, spare=frozenset(schema.header))
     written = [name for column in schema.columns for name in column.write(np.empty(0))]
-    if not written or len(written) != len(schema.header) or set(written) != set(schema.header):
+    if not written or len(written) != len(schema.whole.header) or set(written) != set(schema.whole.header):
         raise ValueError("Its columns and features don't agree.")
     levels, multi_index = content["index"], bool(content["multi_index"])
     if not levels or len(levels) > 1 and not multi_index:

@@ -45,7 +45,7 @@ def _read(
     problem: Problem, labelled: LabelledResults
 ) -> tuple[Problem, Floats, Floats, Floats, dict[int, str]]:
     "Today's problem, the stored rows before and after, the actions, and why for those that can't be taken."
-    results, then = labelled.results, labelled.schema
+    results, then = labelled.results, labelled.schema.whole
     before = read_rows(problem.schema, then.frame(results.before))
     after = read_rows(before.schema, then.frame(results.after))
     problem, faults = problem.with_schema(after.schema), after.faults | before.faults
@@ -88,7 +88,9 @@ def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Float
     "Today's score and cost of each plan, why it doesn't hold, and what in its record doesn't match."
     problem, X, Y, A, faults = _read(problem, labelled)
     if len(X) == 1 and not np.array_equal(labelled.today, labelled.results.before, equal_nan=True):
-        problem = problem.looking_back(read_rows(problem.schema, labelled.schema.frame(labelled.today)).X[0])
+        problem = problem.looking_back(
+            read_rows(problem.schema, labelled.schema.whole.frame(labelled.today)).X[0]
+        )
     (score, cost), reasons = np.full((2, len(X)), np.nan), [faults.get(i, "") for i in range(len(X))]
     who, mismatches = np.delete(np.arange(len(X)), list(faults)), np.full(len(X), "", dtype=object)
     assessed, counts = assess(problem, X[who], A[who]), (~np.isnan(A[who])).sum(axis=1)

@@ -95,7 +95,9 @@ class Schedule:
     def steps(self) -> pd.DataFrame:
         "A row per period: every column as it should be by then, and the real model's `score` for it."
         scores = self._scores
-        steps = self._timeline.problem.schema.frame(self._rows, pd.RangeIndex(len(scores), name="period"))
+        steps = self._timeline.problem.schema.whole.frame(
+            self._rows, pd.RangeIndex(len(scores), name="period")
+        )
         steps["model score" if "score" in steps else "score"] = scores
         return steps
 
