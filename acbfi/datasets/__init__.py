@@ -14,6 +14,7 @@ import pandas as pd
 
 from .._util.checks import unknown
 from .._util.text import Name
+from .clinic import CLINIC
 from .loan_records import COLUMNS, read_loans
 from .published_worlds import PUBLISHED
 from .synthetic_loans import TRUTH, draw_loans
@@ -162,7 +163,7 @@ def make_loans(n: int = 5000, random_state: int | None = 0) -> Dataset:
     return replace(data, truth=dict(TRUTH))
 
 # %% ../../nbs/reference/03_datasets.ipynb #47d3ea42
-_WORLDS = PUBLISHED
+_WORLDS = PUBLISHED | {"clinic": CLINIC}
 
 
 def make_world(name: str, n: int = 5000, random_state: int | None = 0) -> World:
@@ -172,7 +173,8 @@ def make_world(name: str, n: int = 5000, random_state: int | None = 0) -> World:
     ----------
     name
         `"linear"`, `"nonlinear"`, `"nonadditive"` or `"loan"`, from Karimi et al. (2020). Or `"symptom"` or
-        `"skill"`, from König et al. (2023), where some features are effects of the outcome.
+        `"skill"`, from König et al. (2023), where some features are effects of the outcome. Or
+        `"clinic"`: made-up patients whose treatment is confounded, and whose domain states its true effects.
     n
         The number of rows, up to 20 million.
     random_state

@@ -76,7 +76,7 @@ class World:
     risk
         Each person's true probability of the adverse outcome, given its causes.
     domain
-        Illustrative roles and limits, and the graph among the features. It doesn't hold the equations.
+        Illustrative roles and limits, and the graph among the features.
     description
         What the world is, and whose.
     """
