@@ -384,7 +384,7 @@ def build_problem(
     frame = as_frame(background, "The background")
     categorical = encoded_as_categories(estimators, list(frame.columns))
     features, X, sample = read_background(frame, domain, random_state, categorical)
-    scm = SCM([])._fit(domain, features, X, sample)
+    scm = SCM([])._fit(domain, features, X, sample, int(random_state))
     others: list[Condition] = _stated_conditions(domain, {} if policy is None else policy, scm.propagator, X)
     others += [] if plausibility is None else [plausibility_of(plausibility, features, sample, random_state)]
     models, sample = _model_conditions(estimators, goal, features, sample)

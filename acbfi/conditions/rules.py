@@ -85,7 +85,8 @@ class _Clause:
     def _known(self, key: int) -> Term:
         "A cell, or its formula where it is a gap."
         j = key % self.d
-        if not isinstance(mechanism := self.graph.mechanisms.get(j), Formula):
+        mechanism = self.graph.mechanisms.get(j)
+        if not isinstance(mechanism, Formula) or self.graph.features.each[j].role != "derived":
             return self._cell(key)
         formula = mechanism.term.substituted(lambda parent: self._known(key - j + parent))
         return operation("default", self._cell(key), formula)

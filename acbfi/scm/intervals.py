@@ -15,6 +15,7 @@ from .._util.kernels import count_upto, fused_kernel, inner_kernel
 from ..expressions.programs import run
 from ..models.compiled.margins import leaf_range
 from acbfi.scm.graph_arrays import (
+    CURVE,
     IN_PYTHON,
     LINEAR,
     MULTINOMIAL,
@@ -37,7 +38,19 @@ def _place_of(edge: Any, numbers: Floats, label: float) -> int:
 
 
 @inner_kernel
+def _along(edge: Any, numbers: Floats, value: float) -> float:
+    "A bent edge's effect. Between two knots, not even rounding takes it outside their effects."
+    place = count_upto(numbers, edge.table + 1, edge.table + edge.size - 1, value) - 1
+    left, right = numbers[place + edge.size], numbers[place + 1 + edge.size]
+    share = (value - numbers[place]) / (numbers[place + 1] - numbers[place])
+    effect = left if left == right else left + (right - left) * share
+    return float(min(max(effect, min(left, right)), max(left, right)) if 0 <= share <= 1 else effect)
+
+
+@inner_kernel
 def _effect(edge: Any, numbers: Floats, value: float) -> float:
+    if edge.bent:
+        return 0.0 if np.isnan(value) else _along(edge, numbers, value)
     if edge.size:
         place = _place_of(edge, numbers, value)
         return float(numbers[place + edge.size]) if place >= 0 else 0.0
@@ -46,17 +59,24 @@ def _effect(edge: Any, numbers: Floats, value: float) -> float:
 
 @inner_kernel
 def _mean(graph: GraphArrays, first: int, last: int, x: Floats) -> float:
-    mean = 0.0
+    mean = factor = 0.0
     for edge in graph.edges[first:last]:
-        mean += _effect(edge, graph.numbers, x[edge.parent])
+        effect = _effect(edge, graph.numbers, x[edge.parent])
+        mean, factor = (
+            mean + (factor * effect if edge.paired == 2 else 0.0 if edge.paired else effect),
+            effect,
+        )
     return mean
 
 
 @inner_kernel
-def _effects(edge: Any, numbers: Floats, low: float, high: float) -> tuple[float, float]:
-    "The least and the most effect of a category's labels from `low` to `high`."
+def _effects(edge: Any, numbers: Floats, now: float, low: float, high: float) -> tuple[float, float]:
+    "The least and the most effect in an edge's table, from `low` to `high`."
+    if np.isnan(now):
+        return 0.0, 0.0
     first, last, stop = _effect(edge, numbers, low), _effect(edge, numbers, high), edge.table + edge.size
-    least, most = min(first, last), max(first, last)
+    own = _effect(edge, numbers, now) if low < now < high else first  # a label that the table may lack
+    least, most = min(first, last, own), max(first, last, own)
     for place in range(
         count_upto(numbers, edge.table, stop, low), count_upto(numbers, edge.table, stop, high)
     ):
@@ -73,19 +93,35 @@ def _shift(
     for place in range(first, last):
         edge = graph.edges[place]
         now, low, high = x[edge.parent], lows[edge.parent], highs[edge.parent]
-        if np.isnan(now) or low == now == high:
+        if np.isnan(now) or low == now == high or edge.paired:
             continue
         if edge.size:
-            start, may_stay = _effect(edge, graph.numbers, now), low <= now <= high
-            low, high = _effects(edge, graph.numbers, low, high)
-            if may_stay:  # on a label that the table may lack
-                low, high = min(low, start), max(high, start)
+            start = _effect(edge, graph.numbers, now)
+            low, high = _effects(edge, graph.numbers, now, low, high)
             low, high = low - start, high - start
         elif edge.slope != 0:
             low, high = edge.slope * (low - now), edge.slope * (high - now)
         else:
             continue
         least, most = least + min(low, high), most + max(low, high)
+    return least, most
+
+
+@inner_kernel
+def _curved_shift(
+    graph: GraphArrays, first: int, last: int, x: Floats, lows: Floats, highs: Floats
+) -> tuple[float, float]:
+    "The same, with the products of pairs of edges."
+    least, most = _shift(graph, first, last, x, lows, highs)
+    for place in range(first, last):
+        if graph.edges[place].paired == 1:
+            one, other = graph.edges[place], graph.edges[place + 1]
+            i, k, numbers = one.parent, other.parent, graph.numbers
+            a, b = _effects(one, numbers, x[i], lows[i], highs[i])
+            c, d = _effects(other, numbers, x[k], lows[k], highs[k])
+            start = _effect(one, numbers, x[i]) * _effect(other, numbers, x[k])
+            least += min(a * c, a * d, b * c, b * d) - start
+            most += max(a * c, a * d, b * c, b * d) - start
     return least, most
 
 
@@ -99,8 +135,8 @@ def _levels(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) 
     if own < 0 or levels[own] != x[j]:
         return x[j], x[j]
     if child.form == ORDERED:
-        latent = latent_value(rest[: count - 1], own, _mean(graph, first, last, x))
-        least, most = _shift(graph, first, last, x, lows, highs)
+        latent = latent_value(rest[: count - 1], own, _mean(graph, first, last, x), child.quantile)
+        least, most = _curved_shift(graph, first, last, x, lows, highs)
         low_rank = count_upto(rest, 0, count - 1, latent + least)
         high_rank = count_upto(rest, 0, count - 1, latent + most)
         return levels[low_rank], levels[high_rank]
@@ -109,15 +145,42 @@ def _levels(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) 
     for k in range(count):
         start = first + k * width
         before[k] = rest[k] + _mean(graph, start, start + width, x)
-        least, most = _shift(graph, start, start + width, x, lows, highs)
+        least, most = _curved_shift(graph, start, start + width, x, lows, highs)
         lowest[k], highest[k], top = before[k] + least, before[k] + most, max(top, before[k])
     for k in range(count):
         before[k] = np.exp(before[k] - top)
         total += before[k]
     for k in range(count):
         before[k] /= total
-    first, last = gumbel_max_range(before, own, lowest, highest)
+    first, last = gumbel_max_range(before, own, lowest, highest, child.quantile)
     return levels[first], levels[last]
+
+# %% ../../nbs/internals/06_scm/05_intervals.ipynb #094cb58f
+_MOST_GROWTH = 700.0  # Whose exponential is still a number
+
+
+@inner_kernel
+def _curve(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) -> tuple[float, float]:
+    child = graph.children[j]
+    first, spread, amounts, growth = child.first_edge, child.spread_edge, child.amount_edge, child.growth_edge
+    least, most = _curved_shift(graph, first, spread, x, lows, highs)
+    factor = np.exp(_mean(graph, growth, child.last_edge, x))
+    if spread < amounts:
+        mean = child.intercept + _mean(graph, first, spread, x)
+        residual = (x[j] - _mean(graph, amounts, growth, x)) / factor - mean
+        size = child.spread_intercept + _mean(graph, spread, amounts, x)
+        down, up = _curved_shift(graph, spread, amounts, x, lows, highs)
+        down = residual * (max(size + down, child.floor) / max(size, child.floor) - 1)
+        up = residual * (max(size + up, child.floor) / max(size, child.floor) - 1) if residual else 0.0
+        least, most = least + min(down, up), most + max(down, up)
+    down, up = _curved_shift(graph, amounts, growth, x, lows, highs)
+    low, high = x[j] + factor * least + down, x[j] + factor * most + up
+    down, up = _curved_shift(graph, growth, child.last_edge, x, lows, highs)
+    down, up = (
+        np.exp(min(max(down, -_MOST_GROWTH), _MOST_GROWTH)),
+        np.exp(min(max(up, -_MOST_GROWTH), _MOST_GROWTH)),
+    )
+    return min(low * down, low * up), max(high * down, high * up)
 
 # %% ../../nbs/internals/06_scm/05_intervals.ipynb #aad49278
 @inner_kernel
@@ -129,7 +192,7 @@ def _product(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats)
         if np.isnan(x[edge.parent]):
             continue
         if edge.size:
-            low, high = _effects(edge, graph.numbers, low, high)
+            low, high = _effects(edge, graph.numbers, x[edge.parent], low, high)
             low, high = np.exp(low), np.exp(high)
         elif not edge.logged:
             low, high = np.exp(_effect(edge, graph.numbers, low)), np.exp(_effect(edge, graph.numbers, high))
@@ -174,10 +237,14 @@ def _evaluate(
         return _product(graph, j, x, lows, highs)
     if child.form == TREES:
         return _trees(graph, j, x, lows, highs)
-    for edge in graph.edges[child.first_edge : child.last_edge]:
-        if np.isnan(x[edge.parent]):
+    parent_lows, parent_highs = graph.scratch[0], graph.scratch[1]
+    for k, edge in enumerate(graph.edges[child.first_edge : child.last_edge]):
+        missing = np.isnan(x[edge.parent])
+        if missing and np.isnan(edge.if_missing):
             return np.inf, -np.inf, True
-    return run(graph.formulas, child.start, lows, highs, graph.has_curves)
+        parent_lows[k] = edge.if_missing if missing else lows[edge.parent]
+        parent_highs[k] = edge.if_missing if missing else highs[edge.parent]
+    return run(graph.formulas, child.start, parent_lows, parent_highs, graph.has_curves)
 
 
 @inner_kernel
@@ -215,6 +282,9 @@ def _nonlinear_range(
         return np.nan, np.nan, False
     if graph.children[j].form == ORDERED or graph.children[j].form == MULTINOMIAL:
         low, high = _levels(graph, j, x, lows, highs)
+        return low, high, False
+    if graph.children[j].form == CURVE:
+        low, high = _curve(graph, j, x, lows, highs)
         return low, high, False
     return _with_abducted_noise(graph, j, x, lows, highs)
 

@@ -17,21 +17,30 @@ from ..table.schema import Schema
 
 # %% ../../nbs/internals/06_scm/02_levels.ipynb #d93d76ec
 @kernel
-def latent_value(cuts: Floats, own: int, mean: float) -> float:
+def latent_value(cuts: Floats, own: int, mean: float, quantile: float) -> float:
     "The latent value of a person at level `own`, whose parents predict `mean`."
     lower = cuts[own - 1] if own > 0 else -np.inf
     upper = cuts[own] if own < len(cuts) else np.inf
-    median = (1 / (1 + np.exp(mean - lower)) + 1 / (1 + np.exp(mean - upper))) / 2
-    median = min(max(median, 1e-12), 1 - 1e-12)
-    return float(min(max(mean + np.log(median / (1 - median)), lower), upper - 1e-9))
+    below, upto = 1 / (1 + np.exp(mean - lower)), 1 / (1 + np.exp(mean - upper))
+    share = (below + upto) / 2 if np.isnan(quantile) else below + quantile * (upto - below)
+    share = min(max(share, 1e-12), 1 - 1e-12)
+    return float(min(max(mean + np.log(share / (1 - share)), lower), upper - 1e-9))
 
 # %% ../../nbs/internals/06_scm/02_levels.ipynb #c9dba685
 @kernel
-def gumbel_max_range(before: Floats, own: int, least: Floats, most: Floats) -> tuple[int, int]:
+def _exponential(quantile: float, label: int) -> float:
+    multiple = 1 + 19 * (7919 * (label + 1) ** 2 % 10_007) + 7 * label % 18  # no multiple of 19, the versions
+    return 1.0 if np.isnan(quantile) else float(-np.log(max(quantile * multiple % 1, 1e-12)))
+
+
+@kernel
+def gumbel_max_range(
+    before: Floats, own: int, least: Floats, most: Floats, quantile: float
+) -> tuple[int, int]:
     "The first and last possible labels, given the old probabilities and the new log-odds, which it overwrites."
-    highest_low, at_a_point = -np.inf, True
+    highest_low, at_a_point, shared = -np.inf, True, _exponential(quantile, own)
     for k in range(len(before)):
-        log_noise = np.log(max(before[k], 1e-12) + (k != own))
+        log_noise = np.log(max(before[k], 1e-12) * shared + (k != own) * _exponential(quantile, k))
         least[k], most[k] = least[k] - log_noise, most[k] - log_noise
         highest_low, at_a_point = max(highest_low, least[k]), at_a_point and least[k] == most[k]
     first = last = -1
@@ -42,32 +51,36 @@ def gumbel_max_range(before: Floats, own: int, least: Floats, most: Floats) -> t
 
 # %% ../../nbs/internals/06_scm/02_levels.ipynb #6b9f1bcd
 @kernel
-def _new_ranks(ordered: bool, before: Floats, after: Floats, ranks: Ints) -> None:
+def _new_ranks(ordered: bool, before: Floats, after: Floats, quantiles: Floats, ranks: Ints) -> None:
     for i, own in enumerate(ranks):
         if ordered:
-            ranks[i] = count_upto(after[i], 0, after.shape[1], latent_value(before[i], own, 0.0))
+            ranks[i] = count_upto(
+                after[i], 0, after.shape[1], latent_value(before[i], own, 0.0, quantiles[i])
+            )
         else:
             least, most = after[i, : before.shape[1]], after[i, before.shape[1] :]
-            ranks[i], _ = gumbel_max_range(before[i], own, least, most)
+            ranks[i], _ = gumbel_max_range(before[i], own, least, most, quantiles[i])
 
 
-def new_ranks(ordered: bool, before: Floats, after: Floats, own: Ints) -> Ints:
+def new_ranks(ordered: bool, before: Floats, after: Floats, own: Ints, quantiles: Floats) -> Ints:
     "Each person's level, as the levels' probabilities go from `before` to `after`."
     if ordered:
         before, after = (logit(np.cumsum(chances, axis=1)[:, :-1].clip(0, 1)) for chances in (before, after))
     else:
         after = np.tile(np.log(after), 2)
     ranks = own.astype(np.int64)
-    _new_ranks(ordered, kernel_ready(before), kernel_ready(after), ranks)
+    _new_ranks(ordered, kernel_ready(before), kernel_ready(after), kernel_ready(quantiles), ranks)
     return ranks
 
 
-def custom_child(mechanism: Custom, schema: Schema, X: Floats, Y: Floats, now: Floats) -> Floats:
+def custom_child(
+    mechanism: Custom, schema: Schema, X: Floats, Y: Floats, now: Floats, quantiles: Floats
+) -> Floats:
     "Where a child at `now` goes, under the user's own mechanism, when the rows change from `X` to `Y`."
     (before, after), levels = np.split(mechanism.predict(schema, np.vstack([X, Y])), 2), mechanism.levels
     if before.ndim == 2:
         own = np.minimum(np.searchsorted(levels, now), len(levels) - 1)
-        ranks = new_ranks(mechanism.child.kind != "category", before, after, own)
+        ranks = new_ranks(mechanism.child.kind != "category", before, after, own, quantiles)
         return np.where(levels[own] == now, levels[ranks], now)
     moved = after + (now - before) if isinstance(mechanism.child.column, Numbers) else after
     if len(levels) and isinstance(mechanism.child.column, Numbers):

@@ -18,9 +18,10 @@ from .._util.arrays import Floats
 from .._util.text import Name
 from ..domain.domain import Domain
 from ..domain.lever import Lever
+from .effects import edge_effects
 from .graph_check import GraphCheck, check_graph
 from .mechanisms import fit_mechanisms, given_mechanisms
-from .propagation import Propagator
+from .propagation import Propagator, turns_of
 from ..table.background import read_background
 from ..table.columns import Numbers
 from ..table.feature import Feature
@@ -39,7 +40,9 @@ class SCM:
     edges
         `(parent, child)` pairs, or a networkx `DiGraph`, with no cycle.
     mechanisms
-        By child: `"linear"`, `"multiplicative"`, an estimator or a function, as in `Domain`.
+        By child: a form, an expression, an estimator or a function, as in `Domain`.
+    effects
+        By `(parent, child)`: a known size or sign, as in `Domain`.
 
     Raises
     ------
@@ -59,9 +62,14 @@ class SCM:
     propagator: Propagator
     sample: Floats  # A random part of the background, in random order
 
-    def __init__(self, edges: Any, mechanisms: Mapping[Name, Any] | None = None) -> None:
-        domain = Domain(edges, mechanisms=mechanisms or {})
-        self.edges, self.mechanisms = domain.edges, domain.mechanisms
+    def __init__(
+        self,
+        edges: Any,
+        mechanisms: Mapping[Name, Any] | None = None,
+        effects: Mapping[tuple[Name, Name], float | str] | None = None,
+    ) -> None:
+        domain = Domain(edges, mechanisms=mechanisms or {}, effects=effects or {})
+        self.edges, self.mechanisms, self._stated = domain.all_edges, domain.mechanisms, domain.effects
 
     def fit(self, X: pd.DataFrame) -> Self:
         """Fit every mechanism.
@@ -82,17 +90,23 @@ class SCM:
             If `X` lacks a feature of the graph, or a mechanism can't be fitted to it.
         """
         frame = as_frame(X, "X")
-        domain = Domain(self.edges, indirect=list(frame.columns), mechanisms=self.mechanisms)
+        domain = Domain(
+            self.edges, indirect=list(frame.columns), mechanisms=self.mechanisms, effects=self._stated
+        )
         self._fit(domain, *read_background(frame, domain, random_state=0))
         features, free = self.propagator.features, Lever(low=-math.inf, high=math.inf)
         each = [replace(f, lever=free) if isinstance(f.column, Numbers) else f for f in features.each]
         self.propagator = replace(self.propagator, features=replace(features, each=tuple(each)))
         return self
 
-    def _fit(self, domain: Domain, features: Features, X: Floats, sample: Floats) -> Self:
+    def _fit(
+        self, domain: Domain, features: Features, X: Floats, sample: Floats, random_state: int = 0
+    ) -> Self:
         self.edges, self.mechanisms, self.sample = domain.all_edges, domain.mechanisms, sample
-        given = given_mechanisms(features, X, domain)
-        self.propagator = Propagator(features, fit_mechanisms(features, X, domain, given), given)
+        self._stated, given = domain.effects, given_mechanisms(features, X, domain)
+        self.propagator = Propagator(
+            features, fit_mechanisms(features, X, domain, given), given, random_state
+        )
         return self
 
     @property
@@ -100,6 +114,19 @@ class SCM:
         if not hasattr(self, "propagator"):
             raise ValueError("This SCM is not fitted: call its fit method first.")
         return self.propagator
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """What each edge does, as a DataFrame with a row for each `parent` and `child`.
+
+        - `form`: of the child's mechanism, and whether its spread depends on the parents.
+        - `source`: whether it was fitted or stated.
+        - `effect`: the child's mean change, in its own units, with its other parents held. For a two-valued child
+          that is a change of chance, for an ordered one of rank, and for an unordered one the share who change label.
+        - `per`: one unit of the parent, or a change from one label to another.
+        - `low`, `high`: the least and the greatest effect in the graph's 20 versions, which is about a 90% interval.
+        """
+        return edge_effects(self._fitted, self.sample)
 
     def _read(self, rows: Any) -> Rows:
         read = read_row if isinstance(rows, pd.Series | Mapping) else read_rows
@@ -129,7 +156,7 @@ class SCM:
                 noise[read.schema.names[j]] = read.X[:, j] - mechanism.predict(read.schema, read.X)
         return pd.DataFrame(noise, index=read.index)
 
-    def counterfactual(self, rows: Any, actions: Mapping[Name, Any]) -> pd.DataFrame:
+    def counterfactual(self, rows: Any, actions: Mapping[Name, Any], *, draw: bool = False) -> pd.DataFrame:
         """The rows as they would be after some actions, with each person's noise kept.
 
         Parameters
@@ -138,6 +165,9 @@ class SCM:
             A DataFrame, or one row as a Series or a dict.
         actions
             For each feature to set, one value or one per row. A gap leaves that row's feature alone.
+        draw
+            Whether to draw each person's hidden noise for a discrete child, so that averages over many rows are
+            right. Otherwise each gets the best guess for them, as in a plan.
 
         Returns
         -------
@@ -161,7 +191,10 @@ class SCM:
             if len(codes) not in (1, len(A)):
                 raise ValueError(f"{name!r} has {len(codes):,} values for {len(A):,} rows.")
             A[:, j] = codes
-        after = read.schema.frame(self.propagator.apply(read.X, A, read.schema)[0], read.index)
+        noise = self.propagator.drawn_noise(np.ones(len(A), np.int64), turns_of(read.X, A)) if draw else None
+        after = read.schema.frame(
+            self.propagator.apply(read.X, A, read.schema, quantiles=noise)[0], read.index
+        )
         if isinstance(rows, pd.DataFrame):  # keep the caller's layout, and columns such as an id
             return pd.DataFrame({c: (after if c in after else rows)[c] for c in rows.columns})
         return after
