@@ -16,6 +16,7 @@ from docstring_parser import Docstring, numpydoc
 
 import acbfi
 from .. import datasets, evaluation, plots
+from ..datasets.worlds import World
 from ..report.report import Report
 from ..scm.graph_check import GraphCheck
 from ..search.beam import Beam
@@ -34,6 +35,7 @@ RESULTS = [
     Exploration,
     GraphCheck,
     datasets.Dataset,
+    World,
 ]
 # Members that have no underscore only because other modules use them.
 INTERNAL = {
@@ -64,6 +66,7 @@ def _top_level() -> dict[str, Any]:
     names |= {cls.__name__: cls for cls in (Beam, Report, Exploration, GraphCheck)}
     for prefix, module in {"datasets": datasets, "plots": plots, "evaluation": evaluation}.items():
         names |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+    names["datasets.World"] = World
     # A constant has no docstring.
     names["datasets.NAMES"] = f"The names that `datasets.load` takes: `{datasets.NAMES}`."
     return names
