@@ -32,6 +32,7 @@ from .models.model import Model, Verdict, probe_rows
 from .models.own_rows import check_own_rows, model_for
 from .scm.propagation import Actions, Propagator
 from .scm.scm import SCM
+from .scm.versions import VERSIONS
 from .table.background import read_background
 from .table.binding import bind
 from .table.cost import goes_against, trend_charges
@@ -61,6 +62,7 @@ class Problem:
     threads: int = 1  # For the exact search to share its people among
     trends: Trends | None = None  # If actions are charged for going against them
     gives_way: bool = False  # The tolerance is the safeguard's, and nobody loses their plan to it
+    doubts: bool = False  # A plan must hold in every version of the graph, unless none can
     max_pushes: Floats | None = None  # In a schedule: how far an action may go against the graph
 
     @cached_property
@@ -127,6 +129,16 @@ class Problem:
     @property
     def features(self) -> Features:
         return self.propagator.features
+
+    @property
+    def robust(self) -> bool:
+        "Whether a plan must hold at more than the one row that it leads to."
+        return bool(self.tolerance or self.doubts)
+
+    @property
+    def can_give_way(self) -> bool:
+        "Whether some safeguard is dropped for whoever has no plan that keeps it."
+        return self.gives_way or self.doubts
 
     @property
     def most_actions(self) -> int:
@@ -230,6 +242,14 @@ class Problem:
         Y, cost = self.unpaced().apply(X, A)
         return np.asarray(self.judge(Y, before=X).met & np.isfinite(cost))
 
+    def in_versions(self, X: Floats, A: Floats) -> tuple[Floats, Flags]:
+        "By version of the graph and plan: the row after the actions, and whether it is allowed."
+        Y, allowed = self.propagator.in_versions(X, A, self.schema)
+        for rule in self.rules:
+            met = rule.judge(self.schema, np.tile(X, (VERSIONS, 1)), Y.reshape(-1, X.shape[1])).met
+            allowed &= met.reshape(allowed.shape)
+        return Y, allowed
+
     def trends_at(self, X: Floats) -> Floats | None:
         "By person and feature: its trend toward the goal. `None` if trends aren't charged for."
         if self.trends is None:
@@ -258,8 +278,8 @@ class Problem:
         return replace(self, trends=fit_trends(effects, len(self.features.each), not self.goal.numeric))
 
     def safeguarded(self, default_tolerance: bool) -> "Problem":
-        "This problem with the trends charged for, and perhaps with the tolerance that gives way."
-        guarded = self.with_trends()
+        "This problem with trends and the graph's versions, and perhaps with the tolerance that gives way."
+        guarded = replace(self.with_trends(), doubts=bool(self.propagator.doubted.any()))
         return replace(guarded, tolerance=DEFAULT_TOLERANCE, gives_way=True) if default_tolerance else guarded
 
     def unpaced(self) -> "Problem":
@@ -267,8 +287,12 @@ class Problem:
         return self if self.max_pushes is None else replace(self, max_pushes=None)
 
     def given_way(self) -> "Problem":
-        "This problem for someone whom no plan can give the safeguard's tolerance."
-        return replace(self, tolerance=0.0, gives_way=False) if self.gives_way else self
+        "This problem for someone who has no plan that keeps the safeguards."
+        if not self.can_give_way:
+            return self
+        return replace(
+            self, tolerance=0.0 if self.gives_way else self.tolerance, gives_way=False, doubts=False
+        )
 
     def with_schema(self, schema: Schema) -> "Problem":
         "This problem, for rows that were read with `schema`."

@@ -6,6 +6,7 @@
 __all__ = ['Ranges', 'ranges_of', 'ranges_are_quick', 'score_alone']
 
 # %% ../../nbs/internals/10_plans/01_ranges.ipynb #c21010d6
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,7 +15,16 @@ import numpy as np
 from .._util.arrays import Floats
 from ..domain.lever import Lever
 from ..problem import Problem
-from ..search.robustness import Box, BoxChecker, Prover, Sampler, can_prove, corners_of, overshoot_boxes
+from acbfi.search.robustness import (
+    Box,
+    BoxChecker,
+    Prover,
+    Sampler,
+    can_prove,
+    corners_of,
+    overshoot_boxes,
+    survives_versions,
+)
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/01_ranges.ipynb #d15a7e2a
@@ -27,6 +37,10 @@ _OTHER_VALUES = 5  # Of each other action, that a sampler tries each step with
 class Ranges(NamedTuple):
     spans: dict[int, Any]  # By feature: `(low, high)`, or a list of labels' codes
     proved: bool  # Every value in them holds, and not only those that were tried
+
+
+def _in_doubt(problem: Problem, actions: Floats) -> bool:
+    return problem.doubts and bool(problem.propagator.in_doubt(actions[None])[0])
 
 
 def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floats, Floats]:
@@ -44,6 +58,8 @@ def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floa
         barred[barred > actions[j]].min(initial=np.inf),
     )
     values = np.sort(values[(values > low) & (values < high)])
+    if _in_doubt(problem, actions):  # doing less would give up the margin for the graph's errors
+        values = values[(values - actions[j]) * (actions[j] - start) > 0]
     return values[values < actions[j]][::-1], values[values > actions[j]]
 
 
@@ -76,7 +92,9 @@ def _grow(
         for end, values in enumerate(_outward(problem, x, actions, j)):
             if filled.features.each[j].step != problem.features.each[j].step:
                 ends[j, end] = np.append(actions[j], values)
-                values = np.union1d(values, _outward(filled, x, actions, j)[end])[:: 1 if end else -1]
+                values = np.union1d(
+                    values, _outward(replace(filled, doubts=problem.doubts), x, actions, j)[end]
+                )[:: 1 if end else -1]
             open_sides[j, end] = values
     scales = np.array([feature.profile.scale for feature in problem.features.each])
     rounds = [np.abs(tolerated - actions), *(np.array([distance * scales] * 2) for distance in _ROUNDS)]
@@ -101,7 +119,10 @@ def _labels(
         combinations = np.array(list(product(*(options if k == j else labels[k] for k in unranked))))
         boxes = np.repeat(box[None], len(combinations), axis=0)
         boxes[:, :, unranked] = combinations[:, None]
-        failing = boxes[~checker.hold(boxes), 0, j]
+        holds = checker.hold(boxes)
+        if _in_doubt(problem, box[0]):
+            holds &= survives_versions(problem, np.tile(x, (len(boxes), 1)), boxes[:, 0])
+        failing = boxes[~holds, 0, j]
         labels[j] = [code for code in options if code not in failing or code == box[0, j]]
     return labels
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Flags, Floats, Ints, chunks
+from .._util.arrays import Flags, Floats, chunks
 from ..problem import Problem
 from .paths import Budget, path_to
 from .timeline import Timeline, with_barriers
-from ..search.acceptance import assess
+from ..search.acceptance import assess, flag_safeguards
 from ..search.enumeration import plans_under
 from ..search.exact.proof import exact_search
 from ..search.results import ResultArrays, Status, blank_results
@@ -55,9 +55,9 @@ def _no_plan(results: ResultArrays, proved: bool) -> ResultArrays:
 
 
 def _solve(problem: Problem, X: Floats) -> ResultArrays:
-    "The full search for one period. Whether to give way on the overshoot is for the whole schedule to decide."
+    "The full search for one period. Whether to give way on the safeguards is for the whole schedule to decide."
     results = solve(problem, X, explain=False)
-    return _no_plan(results, results.status[0] == Status.optimal) if results.fragile[0] else results
+    return _no_plan(results, results.status[0] == Status.optimal) if results.gave_way[0] else results
 
 # %% ../../nbs/internals/11_schedule/03_earliest.ipynb #175547d5
 _FIRST_WORK, _WORK_PER_PERIOD = 3000, 1
@@ -72,10 +72,11 @@ NO_VALUE = "Drift leaves a formula or a mechanism with no value."
 
 
 def _check_overshoots(problem: Problem, X: Floats, A: Floats) -> tuple[Flags, Flags]:
-    "Which of these plans survive their overshoots, and for which that answer is sure."
-    holds, sure = assess(problem, X, A).holds, all_overshoots_tried(problem, X, A)
+    "Which of these plans survive their overshoots and the graph's versions, and for which that answer is sure."
+    assessed, sure = assess(problem, X, A), all_overshoots_tried(problem, X, A)
+    holds = assessed.holds
     # A prover may have given up, so a failure is only sure once the real model has refused an overshoot.
-    doubtful = np.flatnonzero(~holds & problem.provable(X))
+    doubtful = np.flatnonzero(~holds & ~(assessed.confidence < 1) & problem.provable(X))
     sure[~holds] = True
     if len(doubtful):
         doubtful = doubtful[survives_allowed_values(problem, X[doubtful], A[doubtful])]
@@ -90,7 +91,7 @@ def _dearer_plans(
 ) -> Iterator[tuple[Floats | None, bool]]:
     "Plans that hold, each with whether all cheaper ones have been given. `None` says that there are no more."
     problem, X, given, in_order = timeline.problem_at(period), cheapest.before, 0, True
-    as_stated = replace(problem, tolerance=0.0, gives_way=False) if problem.tolerance else problem
+    as_stated = replace(problem.given_way(), tolerance=0.0) if problem.robust else problem
     objective = max(cheapest.objective(problem)[0], problem.lever_penalty, _LEAST_OBJECTIVE)
     for factor in _WIDENINGS:
         if (listed := plans_under(problem, X[0], factor * objective)) is None:
@@ -101,7 +102,7 @@ def _dearer_plans(
             new = new[assess(as_stated, X.repeat(len(new), axis=0), new).holds]
         for some in (new[part] for part in chunks(len(new), _PLANS_PER_CHECK)):
             holds = sure = np.ones(len(some), bool)
-            if problem.tolerance:
+            if problem.robust:
                 if not budget.spend(MANY_POINTS * len(some), _CALLS_PER_SEARCH // 2):
                     return
                 holds, sure = _check_overshoots(problem, X.repeat(len(some), axis=0), some)
@@ -168,6 +169,7 @@ def _results_of(problem: Problem, cheapest: ResultArrays, actions: Floats, statu
     assessed, results = assess(problem, cheapest.before, actions[None]), cheapest.take([0])
     results.after[:], results.acted[:], results.status[0] = assessed.after, ~np.isnan(actions), status
     results.cost[:], results.score_after[:] = assessed.cost, assessed.score
+    results.confidence[:] = assessed.confidence
     results.surcharge[:], results.against[:] = problem.surcharges(cheapest.before, actions[None])
     results.bound[:] = results.objective(problem) if status == Status.optimal else cheapest.bound
     return results
@@ -211,35 +213,23 @@ def _search_periods(
     return PeriodPlans(results, path if defined[-1] and wanted[-1] else None)
 
 # %% ../../nbs/internals/11_schedule/03_earliest.ipynb #441149b8
-FRAGILE_ONLY = "A plan with little room to overshoot gets there sooner."
-
-
-def _forgives(problem: Problem, results: ResultArrays) -> Flags:
-    "Which of these periods' plans keep the tolerance. One that only seems to loses its proof."
-    forgives, acting = results.success, np.flatnonzero(results.acted.any(axis=1))
-    if len(acting):
-        X, A = results.before[acting], np.where(results.acted, results.after, np.nan)[acting]
-        forgives[acting] = assess(problem, X, A).holds
-        results.status[acting[forgives[acting] & ~all_overshoots_tried(problem, X, A)]] = Status.found
-    return forgives
-
-
-def _give_way(results: ResultArrays, periods: Ints, proved: Flags) -> None:
-    "Mark the plans of these `periods` as fragile. Each stays optimal if it is `proved` that it has to be."
-    results.fragile[periods], results.status[periods[~proved]] = True, Status.found
+FRAGILE_ONLY = "A plan with little room for error gets there sooner."
 
 
 def earliest_plan(timeline: Timeline) -> PeriodPlans:
     "The answer for each period up to the one whose plan is the schedule's."
     problem, periods = timeline.problem, np.arange(len(timeline.rows))
     bare = _search_periods(replace(timeline, problem=problem.given_way()), periods >= 0, until_first=True)
-    if not problem.gives_way or bare.path is None or _forgives(problem, bare.results)[-1]:
+    if not problem.can_give_way or bare.path is None:
+        return bare
+    flag_safeguards(problem, bare.results)
+    if not bare.results.gave_way[-1]:
         return bare
     first = len(bare.results.status) - 1
     guarded = _search_periods(timeline, periods >= first, until_first=True)
     if guarded.path is None:
-        proved = (guarded.results.status[first:] == Status.infeasible).all(keepdims=True)
-        _give_way(bare.results, periods[[first]], proved)
+        if (guarded.results.status[first:] != Status.infeasible).any():  # it may not have had to give way
+            bare.results.status[first] = Status.found
         return bare
     guarded.results.put(slice(first), bare.results.take(slice(first)))
     if not guarded.results.success[first]:
@@ -253,9 +243,10 @@ def plan_by_period(timeline: Timeline) -> ResultArrays:
     results = _search_periods(
         replace(timeline, problem=problem.given_way()), every, until_first=False
     ).results
-    if problem.gives_way and (fragile := results.success & ~_forgives(problem, results)).any():
+    if problem.can_give_way:
+        flag_safeguards(problem, results)
+    if (fragile := results.gave_way).any():
         guarded = _search_periods(timeline, fragile, until_first=False).results
-        kept, lost = fragile & guarded.success, np.flatnonzero(fragile & ~guarded.success)
-        results.put(kept, guarded.take(kept))
-        _give_way(results, lost, guarded.status[lost] == Status.infeasible)
+        results.status[fragile & (guarded.status != Status.infeasible)] = Status.found
+        results.put(kept := fragile & guarded.success, guarded.take(kept))
     return results

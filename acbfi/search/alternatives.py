@@ -62,7 +62,7 @@ def _plans_in_turn(
     while len(plans) < most and plans[-1].acted.any():
         plan = _next_plan(problem, x, plans, solver)
         if (
-            not plan.success[0] or plan.fragile[0] > first.fragile[0]
+            not plan.success[0] or plan.gave_way[0] > first.gave_way[0]
         ):  # only the first plan is worth giving way for
             break
         plans.append(plan)

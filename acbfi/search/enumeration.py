@@ -122,7 +122,7 @@ def _score(
     verdicts = problem.verdicts(Y.take(rows, axis=0), before=problem.rows_before(X, who[rows]))
     refused, rows = rows[any_refused(verdicts)], rows[together(verdicts).met]
     rows = rows[np.lexsort((objective[rows], who[rows]))]
-    if problem.tolerance:
+    if problem.robust:
         rows = rows[first_survivors(problem, X, who[rows], actions.take(rows).matrix(X.shape[1]))]
     people, best = np.unique(who[rows], return_index=True)
     listing.complete[list(plans)], listing.actions[people] = True, actions.take(rows[best]).matrix(X.shape[1])

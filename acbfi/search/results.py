@@ -52,6 +52,16 @@ class ResultArrays(NamedTuple):
     surcharge: Floats  # For going against trends
     against: Flags  # The actions that go against their lever's trend
     fragile: Flags  # The plan gave way on the safeguard's tolerance
+    confidence: Floats  # The share of the graph's versions in which it holds; NaN if that wasn't asked
+
+    @property
+    def gave_way(self) -> Flags:
+        "The plans that fail an overshoot, or in some version of the graph."
+        return np.asarray(self.fragile | (self.confidence < 1))
+
+    @property
+    def actions(self) -> Floats:
+        return np.where(self.acted, self.after, np.nan)
 
     @property
     def success(self) -> Flags:
@@ -103,6 +113,7 @@ def blank_results(X: Floats) -> ResultArrays:
         surcharge=np.zeros(n),
         against=np.zeros(X.shape, bool),
         fragile=np.zeros(n, bool),
+        confidence=np.full(n, np.nan),
     )
 
 

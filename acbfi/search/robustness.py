@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['Box', 'FEW_POINTS', 'MANY_POINTS', 'MOST_OVERSHOOTS', 'BoxChecker', 'corners_of', 'can_prove', 'Prover',
-           'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'all_overshoots_tried',
-           'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
+           'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'rows_in_versions', 'confidence_of',
+           'survives_versions', 'ties_refused_in_versions', 'all_overshoots_tried', 'survives_allowed_values',
+           'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #343d06c4
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -16,8 +18,9 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, chunks, kernel_ready, rows_in_budget
 from .._util.kernels import by_reference, inner_kernel, kernel
 from ..problem import Problem
+from ..scm.versions import VERSIONS
 from .exact.arrays import levels_for, search_arrays
-from .exact.points import person_arrays, start_person
+from .exact.points import SURE, person_arrays, rate_point, start_person
 from acbfi.search.exact.robustness import (
     HOLDS,
     MOST_TIES,
@@ -123,17 +126,15 @@ class Prover:
         X, arrays = np.atleast_2d(X), search_arrays(problem).copy()
         self.problem, self.x, self.arrays, self.may_try_again = problem, X[0], arrays, True
         self.space = robustness_workspace(arrays, problem)
-        self._search = arrays, person_arrays(arrays), self.space
-        self._people = tuple(
-            map(kernel_ready, (X, problem.features.without_codes(X), levels_for(problem, X)))
-        )
+        self.search = arrays, person_arrays(arrays), self.space
+        self.people = tuple(map(kernel_ready, (X, problem.features.without_codes(X), levels_for(problem, X))))
 
     def _run(
         self, boxes: Floats, m: int, end: int, values: Floats, most_ties: int = 0
     ) -> tuple[Ints, Floats]:
         counts, ties = np.empty(len(boxes), np.int64), np.empty((most_ties, len(self.arrays.movers) + 2))
         found = _check_boxes(
-            self._search, self._people, kernel_ready(boxes), m, end, kernel_ready(values), counts, ties
+            self.search, self.people, kernel_ready(boxes), m, end, kernel_ready(values), counts, ties
         )
         return counts, ties[:found]
 
@@ -273,6 +274,51 @@ def survives_samples(problem: Problem, X: Floats, A: Floats, count: int) -> Flag
         survives[part] = accepted.reshape(-1, count).all(axis=1)
     return survives
 
+# %% ../../nbs/internals/09_search/02_robustness.ipynb #d011dbff
+def rows_in_versions(problem: Problem, X: Floats, A: Floats) -> tuple[Ints, Floats, Flags]:
+    "For each plan in doubt and each other version: which plan, the row that it leads to, and whether that is allowed."
+    if not problem.doubts or not len(plans := np.flatnonzero(problem.propagator.in_doubt(A))):
+        return np.zeros(0, np.int64), X[:0], np.zeros(0, bool)
+    Y, allowed = problem.in_versions(X[plans], A[plans])
+    return np.tile(plans, VERSIONS), Y.reshape(-1, X.shape[1]), allowed.ravel()
+
+
+def confidence_of(holds: Flags, owner: Ints, holds_in_version: Flags) -> Floats:
+    "By plan, the share of all versions in which it holds, the fitted one among them."
+    share = (holds + np.bincount(owner, holds_in_version, len(holds))) / (1 + VERSIONS)
+    return np.where(np.bincount(owner, minlength=len(holds)) > 0, share, holds)
+
+
+def survives_versions(problem: Problem, X: Floats, A: Floats) -> Flags:
+    "Which plans hold in each of the other versions."
+    survives = np.ones(len(A), bool)
+    for part in chunks(len(A) if problem.doubts else 0, rows_in_budget(VERSIONS * A.shape[1])):
+        owner, Y, allowed = rows_in_versions(problem, X[part], A[part])
+        if len(owner):
+            survives[part][owner[~(allowed & problem.judge(Y, before=X[part][owner]).met)]] = False
+    return survives
+
+
+@kernel
+def _sign_rows(search: Any, people: Any, Y: Floats, signatures: Floats) -> None:
+    (arrays, person), (rows, known, levels) = (by_reference(search[0]), by_reference(search[1])), people
+    for i in range(len(Y)):
+        start_person(arrays, person, rows[i], known[i], levels[i])
+        for j, value in enumerate(Y[i]):
+            person.lows[j] = person.highs[j] = value
+        signatures[i] = rate_point(arrays, person)[1]
+
+
+def ties_refused_in_versions(problem: Problem, X: Floats, A: Floats) -> Iterator[tuple[int, Floats]]:
+    "Each plan with near ties in other versions that the real model refuses, and their signatures."
+    owner, Y, allowed = rows_in_versions(problem, X, A)
+    if len(owner) and (refused := allowed & ~problem.judge(Y, before=X[owner]).met).any():
+        owner, signatures = owner[refused], np.empty(refused.sum())
+        prover = Prover(problem, X[owner])
+        _sign_rows(prover.search, prover.people, kernel_ready(Y[refused]), signatures)
+        for i in np.unique(owner[signatures != SURE]).tolist():
+            yield i, signatures[(owner == i) & (signatures != SURE)]
+
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #b5c9c0dc
 MOST_OVERSHOOTS = 2000
 
@@ -289,6 +335,8 @@ def _allowed_spans(problem: Problem, boxes: Floats) -> tuple[Ints, Ints]:
 
 def all_overshoots_tried(problem: Problem, X: Floats, A: Floats) -> Flags:
     "The plans whose overshoots, if they seem to hold, are sure to."
+    if not problem.tolerance:
+        return np.ones(len(A), bool)
     counts = _allowed_spans(problem, overshoot_boxes(problem, X, A))[1].prod(axis=1, dtype=np.float64)
     few = problem.gives_way & (counts <= MOST_OVERSHOOTS)
     return np.asarray(problem.provable(X) | few | np.isnan(A).all(axis=1))
@@ -319,12 +367,13 @@ _FIRST_WAVE, _SCREENING_POINTS = 2, 8
 
 
 def first_survivors(problem: Problem, X: Floats, who: Ints, A: Floats) -> Ints:
-    "The place of each person's first plan that survives its allowed overshoots. `who` must be sorted."
+    "The place of each person's first plan that survives its allowed overshoots and the versions. `who` must be sorted."
     waiting, rank, found = np.arange(len(who)), np.arange(len(who)) - np.searchsorted(who, who), [who[:0]]
     wave = _FIRST_WAVE
     while len(waiting):  # in growing waves, since one of the first few usually survives
         tried, waiting = waiting[rank[waiting] < wave], waiting[rank[waiting] >= wave]
-        for most in (_SCREENING_POINTS, MOST_OVERSHOOTS)[wave == _FIRST_WAVE :]:
+        tried = tried[survives_versions(problem, X[who[tried]], A[tried])]
+        for most in (_SCREENING_POINTS, MOST_OVERSHOOTS)[wave == _FIRST_WAVE :] if problem.tolerance else ():
             tried = tried[survives_allowed_values(problem, X[who[tried]], A[tried], most)]
         people, first = np.unique(who[tried], return_index=True)
         waiting, wave = waiting[~np.isin(who[waiting], people)], 4 * wave

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._util.arrays import Flags, Floats, Ints
 from ..problem import Problem
-from .robustness import FEW_POINTS, MANY_POINTS, survives_samples
+from .robustness import FEW_POINTS, MANY_POINTS, survives_samples, survives_versions
 from ..table.cost import objective_of
 
 # %% ../../nbs/internals/09_search/05_rounds.ipynb #c58a6e33
@@ -89,9 +89,10 @@ PROPOSED = 3  # For each person, in case the final verdict goes against the best
 
 
 def with_overshoots(problem: Problem, X: Floats, A: Floats, met: Flags) -> Flags:
-    "Those of the plans that `met` the goal which still do at some overshoots within the tolerance."
+    "Those of the plans that `met` the goal which still do in the graph's versions, and at some overshoots."
     survives = met.copy()
-    if problem.tolerance and met.any():
+    survives[met] = survives_versions(problem, X[met], A[met])
+    if problem.tolerance and (met := survives.copy()).any():
         survives[met] = survives_samples(
             problem, X[met], A[met], MANY_POINTS if problem.careful else FEW_POINTS
         )

@@ -17,7 +17,7 @@ from .._util.checks import unknown
 from ..diagnosis.effects import batch_size
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem
-from .acceptance import accept_first, assess
+from .acceptance import accept_first, assess, flag_safeguards
 from .baselines import UNTARGETED, ShapTargeted, Wachter
 from .beam import Beam
 from .enumeration import MOST_PLANS, try_cheaper_plans
@@ -34,7 +34,7 @@ from acbfi.search.infeasibility import (
 )
 from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
-from .robustness import all_overshoots_tried, remember_refused
+from .robustness import all_overshoots_tried, remember_refused, ties_refused_in_versions
 from .rounds import Proposal, Search
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #50e74fe4
@@ -107,7 +107,11 @@ def _refused_ties(problem: Problem, X: Floats, proposal: Proposal, doubtful: Fla
     "Note the near ties that the real model refuses among the `doubtful` people's overshoots. Who has new ones."
     theirs, learnt = doubtful[proposal.who], np.zeros(len(X), bool)
     who = proposal.who[theirs]
-    for i, signatures in assess(problem, X[who], proposal.actions[theirs]).refused_ties.items():
+    X, A = X[who], proposal.actions[theirs]
+    for i, signatures in (
+        *assess(problem, X, A).refused_ties.items(),
+        *ties_refused_in_versions(problem, X, A),
+    ):
         learnt[who[i]] |= remember_refused(refused[who[i]], signatures)
     return learnt
 
@@ -133,7 +137,7 @@ def _attempt(
     batch.results.put(people[kept], new.take(kept))
     left_open = new.undecided & trusted
     overruled = left_open & proof.cheapest & trusts_ties
-    if problem.tolerance and not trusted.all():
+    if problem.robust and not trusted.all():
         overruled |= _refused_ties(problem, old.before, proposal, ~trusted, ties)
         refused[people] = ties
     return overruled, left_open & proof.needs_more_memory
@@ -142,7 +146,7 @@ def _attempt(
 def _prove(batch: _Batch, people: Ints) -> None:
     problem, X = batch.problem, batch.results.before
     people, trusts_ties = people[problem.provable(X[people])], ties_should_hold(problem)
-    refused = np.full((len(X), MOST_TIES if problem.tolerance else 0), np.nan)
+    refused = np.full((len(X), MOST_TIES if problem.robust else 0), np.nan)
     for room in _ROOMS:
         cramped = np.zeros(len(X), bool)
         while len(people):
@@ -246,32 +250,27 @@ def _run_stages(problem: Problem, X: Floats, search: Search | None, explain: boo
     return results
 
 
-def _without_tolerance(problem: Problem, X: Floats, explain: bool) -> ResultArrays:
-    "The plans if the tolerance gives way, with a flag on those that don't keep it."
+def _given_way(problem: Problem, X: Floats, explain: bool) -> ResultArrays:
+    "The plans if the safeguards give way, with a flag on those that don't keep them."
     results = _run_stages(problem.given_way(), X, None, explain)
-    if len(people := np.flatnonzero(results.acted.any(axis=1))):
-        actions = np.where(results.acted, results.after, np.nan)[people]
-        results.fragile[people] = ~assess(problem, X[people], actions).holds
-        results.status[
-            people[~all_overshoots_tried(problem, X[people], actions) & ~results.fragile[people]]
-        ] = Status.found
+    flag_safeguards(problem, results)
     return results
 
 
 def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bool = True) -> ResultArrays:
     "Accepted results for the rows `X`. A `search` of `None` is the default one."
-    if not problem.gives_way:
+    if not problem.can_give_way:
         return _run_stages(problem, X, search, explain)
     robust, provable = blank_results(X), problem.provable(X)
     robust.put(provable, _run_stages(problem, X[provable], None, explain=False))
     if robust.success.all():
         return robust
     bare = blank_results(X)
-    bare.put(~robust.success, _without_tolerance(problem, X[~robust.success], explain))
-    again = bare.fragile & ~provable
+    bare.put(~robust.success, _given_way(problem, X[~robust.success], explain))
+    again = bare.gave_way & ~provable
     robust.put(again, _run_stages(problem, X[again], None, explain=False))
 
-    bare.status[bare.fragile & robust.undecided] = Status.found
+    bare.status[bare.gave_way & robust.undecided] = Status.found
     work = {name: getattr(robust, name) + getattr(bare, name) for name in ("evaluations", "diagnosed")}
     robust.put(~robust.success, bare.take(~robust.success))
     return robust._replace(**work)

@@ -208,6 +208,9 @@ def search_arrays(problem: Problem) -> SearchArrays:
     conditions, arrays = _latest.get(problem.propagator, (None, None))
     if arrays is None or conditions is not problem.conditions:
         _latest[problem.propagator] = problem.conditions, (arrays := _laid_out(problem))
+    if problem.doubts:
+        switches = {"has_edges": arrays.has_lines, "has_curves": arrays.has_programs}
+        arrays = arrays._replace(graph=problem.propagator.version_arrays._replace(**switches))
     if (banned := problem.banned) is not None:
         single = banned.sum(axis=1) == 1
         arrays = arrays._replace(banned=banned[~single], barred=banned[single].any(axis=0))

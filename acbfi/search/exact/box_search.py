@@ -38,6 +38,7 @@ from acbfi.search.exact.points import (
     set_sum,
 )
 from .robustness import FAILS, HOLDS, UNDECIDED, holds_throughout, overshot
+from .versions import fails_in_a_version, fails_throughout
 
 # %% ../../../nbs/internals/09_search/11_exact/09_box_search.ipynb #4d44104d
 @inner_kernel
@@ -174,7 +175,9 @@ def _shared_overshoots_hold(
     corner_only: bool,
 ) -> int:
     "The verdict on the overshoots that all plans of `box` share, or on those of its nearest corner."
-    if robustness is None:  # there is no tolerance, and numba leaves out the rest
+    if robustness is None:  # numba then leaves out the rest
+        return HOLDS
+    if not robustness.has_tolerance:
         return HOLDS
     robustness.box[:], robustness.tie_count[0] = np.nan, 0
     for axis in axes:
@@ -249,6 +252,10 @@ def _try_corner(search: BoxSearch, robustness: Any, axes: Any, box: Ints, size: 
         return -1, False
     state.points += 1
     failed, signature = rate_point(arrays, person)
+    if failed < 0:
+        failed = fails_in_a_version(
+            arrays.has_lines, arrays, person, robustness, boxes.chosen[:size], axes, box
+        )
     if failed >= 0:
         return failed, False
     signature = SURE if state.trusts_ties else signature
@@ -305,6 +312,8 @@ def search_boxes(search: BoxSearch, robustness: Any, size: int) -> None:
             one_tie = violated < 0 and _has_one_signature(arrays, person, reach, boxes, axes, listed)
             if one_tie and _is_known_tie(arrays, person, search.candidates, axes, least):
                 continue
+        if fails_throughout(arrays.has_lines, arrays, person, robustness, boxes.chosen[:size], axes, box):
+            continue
         if violated >= 0:
             add_split_scores(reach, boxes, axes, listed, violated)
         action, middle = _choose_split(arrays, boxes, axes, box, violated, failed)

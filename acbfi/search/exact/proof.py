@@ -115,6 +115,7 @@ def _search_people(workspace: BoxSearch, sets: SetStack, overshoots: Any, people
             return
         start_person(search.arrays, search.person, people.rows[i], people.known[i], people.levels[i])
         if overshoots is not None:
+            overshoots.version[0] = 0
             for k, signature in enumerate(people.refused[i]):
                 overshoots.refused[k] = signature
         for j, max_change in enumerate(people.max_changes[i]):
@@ -174,7 +175,7 @@ def _workspace(problem: Problem, memory: int) -> BoxSearch:
 def _run_worker(problem: Problem, memory: int, people: _People) -> None:
     search = _workspace(problem, memory)
     stack = set_stack(search.arrays, search.boxes)
-    overshoots = robustness_workspace(search.arrays, problem) if problem.tolerance else None
+    overshoots = robustness_workspace(search.arrays, problem) if problem.robust else None
     try:
         while people.next[0] < len(people.rows):
             _search_people(search, stack, overshoots, people)

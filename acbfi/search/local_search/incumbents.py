@@ -323,7 +323,7 @@ class Incumbents:
     def record(self, who: Ints, plans: Any, cost: Floats, verdict: Verdict, level: Floats) -> None:
         "Learn from some allowed plans that have been scored."
         problem, penalty, met = self.problem, float(self.problem.lever_penalty), verdict.met
-        if problem.gives_way:
+        if problem.gives_way or problem.doubts and not problem.tolerance:
             met = self._robust(who, plans, cost, met)
         elif problem.tolerance:
             met = with_overshoots(problem, self.X[who], self.actions(who, plans).matrix(self.X.shape[1]), met)
