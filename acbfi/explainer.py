@@ -36,6 +36,7 @@ from .search.batches import solve_all
 from .search.results import ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
 from .search.solve import search_of, solve
+from .search.thresholds import read_thresholds, with_threshold
 from .table.schema import Rows, read_row, read_rows
 
 if TYPE_CHECKING:
@@ -168,7 +169,9 @@ class Explainer:
             table.insert(2, "in_model", taken)
         return table
 
-    def diagnose(self, row: Any, reference: int | pd.DataFrame = REFERENCES) -> Diagnosis:
+    def diagnose(
+        self, row: Any, reference: int | pd.DataFrame = REFERENCES, *, threshold: float | None = None
+    ) -> Diagnosis:
         """Why the model scores `row` as it does.
 
         Parameters
@@ -177,6 +180,8 @@ class Explainer:
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
         reference
             How many background rows to try pairs with, or a DataFrame of rows to use for every effect.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
 
         Returns
         -------
@@ -188,9 +193,17 @@ class Explainer:
         ValueError
             If the row can't be read or scored.
         """
-        return diagnose(self._problem, read_row(self._problem.schema, row), reference)
+        return diagnose(
+            with_threshold(self._problem, threshold), read_row(self._problem.schema, row), reference
+        )
 
-    def diagnose_many(self, rows: pd.DataFrame, reference: int | pd.DataFrame = REFERENCES) -> Population:
+    def diagnose_many(
+        self,
+        rows: pd.DataFrame,
+        reference: int | pd.DataFrame = REFERENCES,
+        *,
+        threshold: float | None = None,
+    ) -> Population:
         """Every row's diagnosis, and a summary by feature.
 
         Parameters
@@ -199,6 +212,8 @@ class Explainer:
             A DataFrame of people, with the background's columns.
         reference
             How many background rows to try pairs with, or a DataFrame of rows to use for every effect.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
 
         Returns
         -------
@@ -211,13 +226,14 @@ class Explainer:
             If a column is missing.
         """
         read = screened(self._problem.alone(), read_rows(self._problem.schema, rows))
-        return diagnose_all(self._problem, read, reference)
+        return diagnose_all(with_threshold(self._problem, threshold), read, reference)
 
     def prescribe(
         self,
         row: Any,
         method: str | Search = "auto",
         *,
+        threshold: float | None = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
     ) -> Plan:
@@ -238,6 +254,8 @@ class Explainer:
             - `"wachter"` is the cheapest of 500 random draws, with no graph: a weak stand-in for Wachter's
               optimiser.
             - `"shap"` is a grid over the three levers with the largest SHAP values, with no graph.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
         exclude
             Names of levers that may not be used.
         levers
@@ -256,7 +274,7 @@ class Explainer:
             what can change.
         """
         rows, search = read_row(self._problem.schema, row), search_of(method)
-        problem, settings = self._problem_for_advice(rows, search, exclude, levers)
+        problem, settings = self._problem_for_advice(rows, search, exclude, levers, threshold)
         results = solve(problem, rows.X, search)
         _check_scored(results)
         return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
@@ -266,6 +284,7 @@ class Explainer:
         rows: pd.DataFrame,
         method: str | Search = "auto",
         *,
+        threshold: Any = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
         n_jobs: int | None = None,
@@ -280,6 +299,8 @@ class Explainer:
             A DataFrame of people, with the background's columns.
         method
             How to search, as in `prescribe`.
+        threshold
+            As in `prescribe`: one number, or one per row. A Series is matched by its index.
         exclude
             Names of levers that may not be used.
         levers
@@ -299,19 +320,23 @@ class Explainer:
         Raises
         ------
         ValueError
-            If a column is missing, a limit doesn't suit its feature, or the domain doesn't say what can
-            change.
+            If a column is missing, the thresholds don't match the rows, a limit doesn't suit its feature, or
+            the domain doesn't say what can change.
         """
         read, search = read_rows(self._problem.schema, rows), search_of(method)
         problem, settings = self._problem_for_advice(read, search, exclude, levers)
-        results = solve_all(problem, read, search, n_jobs, chunk_size, progress)
-        return Plans(with_labels(results, read.schema, read.index, settings, problem), problem)
+        read, thresholds = read_thresholds(problem, read, threshold)
+        results = solve_all(problem, read, search, n_jobs, chunk_size, progress, thresholds)
+        return Plans(
+            with_labels(results, read.schema, read.index, settings, problem, thresholds=thresholds), problem
+        )
 
     def alternatives(
         self,
         row: Any,
         n: int = 3,
         *,
+        threshold: float | None = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
     ) -> Plans:
@@ -323,6 +348,8 @@ class Explainer:
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
         n
             The most plans to return, at least 1.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
         exclude
             Names of levers that may not be used.
         levers
@@ -341,7 +368,7 @@ class Explainer:
         """
         check_count("n", n)
         rows = read_row(self._problem.schema, row)
-        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers, threshold)
         results = concatenated(alternatives_for(problem, rows.X[0], n))
         _check_scored(results)
         index = rows.index.repeat(len(results.status))
@@ -352,6 +379,7 @@ class Explainer:
         row: Any,
         periods: int = 24,
         *,
+        threshold: float | None = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
     ) -> Schedule:
@@ -365,6 +393,8 @@ class Explainer:
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
         periods
             The most periods to look ahead, from 0 to 1,200.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
         exclude
             Names of levers that may not be used.
         levers
@@ -382,7 +412,7 @@ class Explainer:
             what can change.
         """
         rows = read_row(self._problem.schema, row)
-        problem, settings = self._problem_for_advice(rows, None, exclude, levers)
+        problem, settings = self._problem_for_advice(rows, None, exclude, levers, threshold)
         schedule = schedule_of(problem, rows, 0, settings, self.domain.drift, check_periods(periods))
         if schedule.status == "invalid_row":
             raise ValueError(schedule.message)
@@ -393,6 +423,7 @@ class Explainer:
         rows: pd.DataFrame,
         periods: int = 24,
         *,
+        threshold: Any = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
         n_jobs: int | None = None,
@@ -405,6 +436,8 @@ class Explainer:
             A DataFrame of people, with the background's columns.
         periods
             The most periods to look ahead, from 0 to 1,200.
+        threshold
+            As in `prescribe`: one number, or one per row. A Series is matched by its index.
         exclude
             Names of levers that may not be used.
         levers
@@ -420,14 +453,17 @@ class Explainer:
         Raises
         ------
         ValueError
-            If a column is missing, a limit doesn't suit its feature, or the domain doesn't say what can
-            change.
+            If a column is missing, the thresholds don't match the rows, a limit doesn't suit its feature, or
+            the domain doesn't say what can change.
         """
         read = read_rows(self._problem.schema, rows)
         problem, settings = self._problem_for_advice(read, None, exclude, levers)
-        return schedules_of(problem, read, settings, self.domain.drift, check_periods(periods), n_jobs)
+        read, thresholds = read_thresholds(problem, read, threshold)
+        return schedules_of(
+            problem, read, settings, self.domain.drift, check_periods(periods), n_jobs, thresholds
+        )
 
-    def what_if(self, row: Any, actions: Mapping[Name, Any]) -> Plan:
+    def what_if(self, row: Any, actions: Mapping[Name, Any], *, threshold: float | None = None) -> Plan:
         """What follows from your own actions, and whether it meets the goal.
 
         Parameters
@@ -436,6 +472,8 @@ class Explainer:
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
         actions
             A dict of levers and their new values, which may be off the step grid.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
 
         Returns
         -------
@@ -448,19 +486,21 @@ class Explainer:
             If the row can't be read or scored, or the domain doesn't allow the actions.
         """
         rows = read_row(self._problem.schema, row)
-        problem = self._problem.with_schema(rows.schema)
+        problem = with_threshold(self._problem.with_schema(rows.schema), threshold)
         results = try_actions(problem, rows.X[0], actions)
         _check_scored(results)
         settings = self._settings(problem, method="what_if")
         return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
 
-    def verify(self, plans: Plan | Plans) -> pd.DataFrame:
+    def verify(self, plans: Plan | Plans, *, threshold: Any = None) -> pd.DataFrame:
         """Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed.
 
         Parameters
         ----------
         plans
             A `Plan` or `Plans`, made by any explainer or loaded from a file.
+        threshold
+            One number, or one per plan. Without it, a plan that has a threshold of its own is held to that.
 
         Returns
         -------
@@ -483,12 +523,13 @@ class Explainer:
         stored = labelled_results(plans)
         self._stamp.check()
         problem = self._problem
-        return recheck(problem, self._settings(problem), stored)
+        return recheck(problem, self._settings(problem), stored, threshold)
 
     def report(
         self,
         row: Any,
         *,
+        threshold: float | None = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
         periods: int | None = None,
@@ -501,6 +542,8 @@ class Explainer:
         ----------
         row
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
         exclude
             Names of levers that may not be used.
         levers
@@ -526,10 +569,13 @@ class Explainer:
             If the template's file can't be read.
         """
         page, exclude = load_template(template), as_tuple("exclude", exclude)
-        plans = self.alternatives(row, exclude=exclude, levers=levers)
-        problem, timing = self._problem.with_schema(labelled_results(plans).schema), None
+        plans = self.alternatives(row, threshold=threshold, exclude=exclude, levers=levers)
+        problem, timing = (
+            with_threshold(self._problem.with_schema(labelled_results(plans).schema), threshold),
+            None,
+        )
         if periods is not None:
-            schedule = self.schedule(row, periods, exclude=exclude, levers=levers)
+            schedule = self.schedule(row, periods, threshold=threshold, exclude=exclude, levers=levers)
             timing = schedule_text(problem, schedule, periods, period_name)
         return Report(page.render(report_variables(problem, plans, timing)))
 
@@ -537,6 +583,7 @@ class Explainer:
         self,
         row: Any,
         *,
+        threshold: float | None = None,
         exclude: Iterable[Name] = (),
         levers: Mapping[Name, Lever] | None = None,
     ) -> "Exploration":
@@ -546,6 +593,8 @@ class Explainer:
         ----------
         row
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        threshold
+            For this call, in place of the explainer's threshold or of the closed end of its interval.
         exclude
             Names of levers that may not be used.
         levers
@@ -570,7 +619,7 @@ class Explainer:
         from acbfi.widget import Exploration
 
         rows = read_row(self._problem.schema, row)
-        problem = self._problem_for_advice(rows, None, exclude, levers)[0]
+        problem = self._problem_for_advice(rows, None, exclude, levers, threshold)[0]
 
         def current_problem() -> Problem:
             nonlocal problem
@@ -598,7 +647,7 @@ class Explainer:
 
     def _settings(self, problem: Problem, method: str = "auto", **limits: Any) -> Settings:
         return Settings(
-            problem.goal,
+            self._stamp.problem.goal,
             method,
             problem.max_levers,
             problem.lever_penalty,
@@ -615,7 +664,12 @@ class Explainer:
         )
 
     def _problem_for_advice(
-        self, rows: Rows, search: Search | None, exclude: Iterable[Name], levers: Mapping[Name, Lever] | None
+        self,
+        rows: Rows,
+        search: Search | None,
+        exclude: Iterable[Name],
+        levers: Mapping[Name, Lever] | None,
+        threshold: float | None = None,
     ) -> tuple[Problem, Settings]:
         "The problem for one call, and the record of how it was set. Reading the `rows` has just checked the models."
         self.domain.check_roles_stated()
@@ -626,7 +680,8 @@ class Explainer:
         if search is not None and not search.graph:
             problem = problem.without_graph()
         method = search.name if search else "auto"
-        return problem, self._settings(problem, method, exclude=exclude, levers=dict(levers or {}))
+        settings = self._settings(problem, method, exclude=exclude, levers=dict(levers or {}))
+        return with_threshold(problem, threshold), settings
 
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]

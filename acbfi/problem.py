@@ -35,7 +35,7 @@ from .scm.scm import SCM
 from .scm.versions import VERSIONS
 from .table.background import read_background
 from .table.binding import bind
-from .table.cost import goes_against, trend_charges
+from .table.cost import forbidden, goes_against, trend_charges
 from .table.features import Features
 from .table.schema import Schema, as_frame
 from .trends import Effect, Trends, average_effects, fit_trends
@@ -64,6 +64,7 @@ class Problem:
     gives_way: bool = False  # The tolerance is the safeguard's, and nobody loses their plan to it
     doubts: bool = False  # A plan must hold in every version of the graph, unless none can
     max_pushes: Floats | None = None  # In a schedule: how far an action may go against the graph
+    max_cost: float = math.inf  # A plan that costs more isn't allowed, though its overshoots may
 
     @cached_property
     def model_conditions(self) -> list[ModelCondition]:
@@ -99,8 +100,9 @@ class Problem:
         return [condition for condition in self.conditions if isinstance(condition, Policy)]
 
     def rows_before(self, X: Floats, who: Ints) -> Floats | None:
-        "The rows `who` of `X`, to pass as `before`; or nothing if only models are asked, which don't read them."
-        return X.take(who, axis=0) if len(self.aims) > len(self.model_conditions) else None
+        "The rows `who` of `X`, to pass as `before`; or nothing if no aim reads them."
+        read = len(self.aims) > len(self.model_conditions) or self.model_conditions[0].own is not None
+        return X.take(who, axis=0) if read else None
 
     def verdicts(self, Y: Floats, final: bool = True, before: Floats | None = None) -> list[Verdict]:
         "What each aim says of the rows `Y`."
@@ -144,6 +146,11 @@ class Problem:
     def most_actions(self) -> int:
         "The most that a plan can have."
         return min(self.max_levers, len(self.features.levers))
+
+    @property
+    def ceiling(self) -> float:
+        "An objective that every plan within `max_cost` is under, if trends aren't charged for."
+        return self.max_cost + self.most_actions * self.lever_penalty + 2 * self.slack
 
     @cached_property
     def slack(self) -> float:
@@ -221,6 +228,8 @@ class Problem:
         needs_starts = self.max_pushes is not None or trends is not None and self.propagator.keepable.any()
         starts = X.take(actions.who, axis=0) if needs_starts else None
         Y, cost = self.propagator.apply(X, actions, self.schema, by_feature=False, starts=starts)
+        if self.max_cost < math.inf:
+            cost[cost > self.max_cost + self.slack] = np.inf
         if trends is not None or self.max_pushes is not None:
             cells = actions.who[:, None], actions.levers
             pushes = actions.values - (
@@ -228,6 +237,7 @@ class Problem:
             )
             if trends is not None:
                 cost += trend_charges(self.lever_penalty, trends[cells], pushes).sum(axis=1)
+                cost[forbidden(trends[cells], pushes).any(axis=1)] = np.inf
             if self.max_pushes is not None:
                 cost[(np.abs(pushes) > self.max_pushes[actions.levers]).any(axis=1)] = np.inf
         for rule in self.rules:
@@ -283,8 +293,10 @@ class Problem:
         return replace(guarded, tolerance=DEFAULT_TOLERANCE, gives_way=True) if default_tolerance else guarded
 
     def unpaced(self) -> "Problem":
-        "This problem for an overshoot, which has no pace."
-        return self if self.max_pushes is None else replace(self, max_pushes=None)
+        "This problem for an overshoot, which has no pace and no budget."
+        if self.max_pushes is None and self.max_cost == math.inf:
+            return self
+        return replace(self, max_pushes=None, max_cost=math.inf)
 
     def given_way(self) -> "Problem":
         "This problem for someone who has no plan that keeps the safeguards."
@@ -307,7 +319,9 @@ class Problem:
         return self if conditions == self.conditions else replace(self, conditions=conditions)
 
     def alone(self) -> "Problem":
-        "This problem with only the user's model as its goal."
+        "This problem with only the user's model as its goal, and one cut-off for all, so that it can score any row."
+        if (first := self.model_conditions[0]).own is not None:
+            return replace(self, conditions=(replace(first, own=None), *self.rules))
         return self.without(self.aims[1:]) if self.aims[1:] else self
 
     def without_graph(self) -> "Problem":

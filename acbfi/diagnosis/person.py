@@ -134,8 +134,10 @@ class Diagnosis:
         return reason_frame(rows, pd.RangeIndex(1, len(rows) + 1, name="rank"))
 
     def _would_be(self, gain: float) -> str:
-        way = "higher" if gain * self.goal.sign(np.array([self.score]))[0] > 0 else "lower"
         words, goal = self.words, self.goal
+        way = (
+            "higher" if gain * goal.sign(np.array([self.score]))[0] * words.score_sign(goal) > 0 else "lower"
+        )
         return f"{words.score_name(goal)} would be {words.score_change(goal, gain)} {way}"
 
     def _score_sentence(self, row: Reason) -> str:

@@ -437,6 +437,8 @@ class Domain:
                 )
             if name == Label.SCORE and label.code:
                 raise ValueError("The score isn't a reason, so its Label can't have a code.")
+            if name != Label.SCORE and label.complement:
+                raise ValueError(f"complement is for the Label under Label.SCORE, and not for {name!r}.")
 
     def _check_drift(self) -> None:
         for name, amount in self.drift.items():

@@ -11,7 +11,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, ClassVar, Protocol
 
 from .._util.checks import is_whole
@@ -48,11 +48,13 @@ class Label:
         A dict of names for its values or, under `Label.SCORE`, for the outcomes.
     code
         Its reason code. Features that share one count as one reason.
+    complement
+        Under `Label.SCORE`: show one less the score, as a risk. Thresholds and scores in code stay as they are.
 
     Raises
     ------
     TypeError
-        If a setting isn't text, or `categories` isn't a dict of texts.
+        If a setting is of the wrong kind, or `categories` isn't a dict of texts.
     ValueError
         If a text is blank, or `format` is of another form.
 
@@ -66,6 +68,7 @@ class Label:
     format: str | None = None
     categories: Mapping[Any, str] = field(default_factory=dict)
     code: str | None = None
+    complement: bool = False
 
     SCORE: ClassVar[str] = "(score)"
 
@@ -73,6 +76,8 @@ class Label:
         for setting in ("name", "unit", "format", "code"):
             if getattr(self, setting) is not None:
                 _check_text(setting, getattr(self, setting))
+        if not isinstance(self.complement, bool):
+            raise TypeError(f"complement must be True or False, not {self.complement!r:.80}.")
         if self.format is not None and not _FORMAT.fullmatch(self.format):
             raise ValueError(
                 f"format must be like ',.0f' or '.1%', not {self.format!r:.80}: an optional '+', ',' and "
@@ -164,6 +169,16 @@ class Aim(Protocol):
 _UNLABELLED = Label()
 _SCORE_DIGITS = 3
 _NEARLY_CERTAIN = 1e-4  # Nearer to 0 or 1 than this, more digits would only be noise
+_TYPED_DIGITS = 9  # A cut-off with more was computed
+
+
+def _shortened(cut_off: float, up: bool) -> float:
+    "A computed `cut_off` to a few digits, rounded `up` or down, so that a score which meets it meets the real one."
+    exact = Decimal(f"{cut_off:.12g}")
+    if len(exact.normalize().as_tuple().digits) <= _TYPED_DIGITS:
+        return float(exact)
+    digits = 4 + max(exact.adjusted(), 0)
+    return float(Context(digits, ROUND_CEILING if up else ROUND_FLOOR).create_decimal(exact))
 
 # %% ../../nbs/internals/03_domain/02_labels.ipynb #6e926d9c
 @dataclass(frozen=True)
@@ -201,7 +216,7 @@ class Words:
         if goal.numeric and label.categories:  # it was written for a classifier
             return _UNLABELLED
         if not goal.numeric and not goal.is_probability:  # a percentage would pass for a probability
-            return Label(label.name, categories=label.categories)
+            return Label(label.name, categories=label.categories, complement=label.complement)
         return label
 
     def outcome(self, goal: Aim, outcome: Any) -> str:
@@ -213,19 +228,35 @@ class Words:
     def _outcomes(self, goal: Aim) -> str:
         return " or ".join(self.outcome(goal, outcome) for outcome in goal.classes)
 
+    def score_sign(self, goal: Aim) -> int:
+        "1 if what is shown rises with the score, and -1 if it is the complement."
+        return -1 if self._score_label(goal).complement else 1
+
+    def score_noun(self, goal: Aim) -> str:
+        return "score" if self.score_sign(goal) > 0 else "risk"
+
     def score_name(self, goal: Aim) -> str:
         'Such as "the chance of approval".'
-        if name := self._score_label(goal).name:
-            return name
+        label = self._score_label(goal)
+        if label.name:
+            return label.name
         if goal.numeric:
-            return "the model's output"
-        return f"the {'chance of' if goal.is_probability else 'score for'} {self._outcomes(goal)}"
+            return "the risk" if label.complement else "the model's output"
+        measure = "score for" if not goal.is_probability else "risk of" if label.complement else "chance of"
+        return f"the {measure} {'an outcome other than ' * label.complement}{self._outcomes(goal)}"
+
+    def as_shown(self, goal: Aim, score: float) -> float:
+        "The number that stands for `score`."
+        return score if self.score_sign(goal) > 0 else round(1 - score, 14)
 
     def score(self, goal: Aim, number: float, exact: bool = False) -> str:
         "A score, never rounded onto the cut-off or across it."
-        if not math.isfinite(number := float(number)):
+        if not math.isfinite(number := self.as_shown(goal, float(number))):
             return "missing" if math.isnan(number) else str(number)
-        marks = [number] if exact else goal.interval
+        marks = sorted(self.as_shown(goal, end) for end in goal.interval)
+        if exact:
+            number = _shortened(number, up=number == marks[0]) if number in marks else number
+            marks = [number]
 
         def is_true(seen: float) -> bool:
             seems_certain = not goal.numeric and seen in (0, 1) and seen != number
@@ -244,10 +275,16 @@ class Words:
             return f"{points} {'point' if points == '1' else 'points'}"
         return _shown(label, [size], lambda seen: (seen > 0) == (size > 0), significant=2)[0]
 
+    def limits(self, goal: Aim, inclusive: bool = True) -> str:
+        'The scores that meet the goal, such as "at least 70%".'
+        sides = ("at least", "at most") if inclusive else ("above", "below")
+        ends = zip(sides, goal.interval[:: self.score_sign(goal)], strict=True)
+        return " and ".join(
+            f"{side} {self.score(goal, end, exact=True)}" for side, end in ends if math.isfinite(end)
+        )
+
     def goal(self, goal: Aim) -> str:
         'What follows "The goal is", worded so that it can\'t be taken for the result.'
         if not goal.numeric and goal.threshold is None:
             return f"for the model to predict {self._outcomes(goal)}"
-        ends = zip(("at least", "at most"), goal.interval, strict=True)
-        limits = [f"{side} {self.score(goal, end, exact=True)}" for side, end in ends if math.isfinite(end)]
-        return f"for {self.score_name(goal)} to be {' and '.join(limits)}"
+        return f"for {self.score_name(goal)} to be {self.limits(goal)}"

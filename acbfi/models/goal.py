@@ -8,7 +8,7 @@ __all__ = ['Goal', 'goal_of']
 # %% ../../nbs/internals/05_models/01_goal.ipynb #e81beafa
 import math
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -45,6 +45,43 @@ class Goal:
             return 0.5 if self.threshold is None else self.threshold, math.inf
         low, high = self.desired
         return -math.inf if low is None else low, math.inf if high is None else high
+
+    def within(self, low: float, high: float) -> "Goal":
+        "This goal, for other scores."
+        if self.numeric:
+            return replace(
+                self, desired=tuple(float(end) if math.isfinite(end) else None for end in (low, high))
+            )
+        return replace(self, threshold=float(low))
+
+    def at(self, threshold: float) -> "Goal":
+        "This goal with another threshold, which takes the place of an interval's closed end. NaN changes nothing."
+        if math.isnan(threshold):
+            return self
+        low, high = (threshold if math.isfinite(end) else end for end in self.interval)
+        return self.within(low, high)
+
+    def intervals(self, thresholds: Floats) -> Floats:
+        "The `interval` at each of `thresholds`."
+        return np.where(np.isfinite(self.interval), thresholds[:, None], self.interval)
+
+    def why_no_threshold(self) -> str:
+        "Why no threshold can be given, or nothing if one can."
+        if self.numeric and None not in self.desired:
+            return (
+                f"threshold replaces the one closed end of an interval, but desired={self.desired!r} has two."
+            )
+        if not self.is_probability:
+            return "A threshold needs probabilities, which this model doesn't give. Calibrate it first."
+        return ""
+
+    def objection(self, threshold: Any) -> str:
+        "What is wrong with `threshold`, or nothing."
+        number = isinstance(threshold, Real) and not isinstance(threshold, bool) and math.isfinite(threshold)
+        if number and (self.numeric or 0 < threshold <= 1):
+            return ""
+        kind = "a finite number" if self.numeric else "a probability above 0 and at most 1"
+        return f"threshold must be {kind}, not {plain(threshold)!r:.80}."
 
     def sign(self, scores: Floats) -> Floats:
         "+1 where a higher score is better, and -1 where a lower one is."

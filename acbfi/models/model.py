@@ -211,9 +211,9 @@ class Model(Caller):
         "Each row's score and, for a classifier, its lead over the best other class."
         return read_answer(self, self.ask(self.output, frame))[:2]
 
-    def rate(self, score: Floats) -> Verdict:
-        "The verdict from scores alone, which for a label with no threshold assumes two classes."
-        low, high = self.goal.interval
+    def rate(self, score: Floats, intervals: Floats | None = None) -> Verdict:
+        "The verdict from scores alone, perhaps by each row's own interval. A label is taken to be one of two."
+        low, high = self.goal.interval if intervals is None else intervals.T
         progress = score
         if self.goal.numeric:
             progress = np.exp(-np.maximum(np.maximum(low - score, score - high), 0) / self.spread)

@@ -59,7 +59,7 @@ class Plans(Sequence[Plan]):
             Each plan's `status`, `success`, `cost`, `surcharge`, `bound`, `score_before`, `score_after` and
             `evaluations`, as in `Plan`. `n_actions` and `n_changed` count its actions and the features that
             change, `diagnosis_evaluations` the rows that its diagnosis scored, and `note` is what its message adds.
-            `n_cautions` counts its `cautions`.
+            `n_cautions` counts its `cautions`. If the call had a `threshold`, each row's own is there too.
         """
         results = self._labelled.results
         columns = {
@@ -77,6 +77,8 @@ class Plans(Sequence[Plan]):
             "surcharge": results.surcharge,
             "n_cautions": self._caution_counts(),
         }
+        if not np.isnan(self._labelled.thresholds).all():
+            columns["threshold"] = self._labelled.thresholds
         return pd.DataFrame(columns, index=self._labelled.index)
 
     def changes(self) -> pd.DataFrame:
@@ -202,9 +204,14 @@ class Plans(Sequence[Plan]):
         head["actions"] = [joined(wording.action_phrases({})) for wording in wordings]
         if any(cautions := [wording.cautions_in_brief for wording in wordings]):
             head["cautions"] = cautions
-        words, goal = PlanWording(self._labelled).words, self._labelled.settings.goal
+        words, goals = PlanWording(self._labelled).words, list(map(self._labelled.goal, range(len(head))))
+        noun = words.score_noun(self._labelled.settings.goal)
         for column in ("score_before", "score_after"):
-            head[column] = ["" if np.isnan(score) else words.score(goal, score) for score in head[column]]
+            pairs = zip(goals, head[column], strict=True)
+            head[column] = ["" if np.isnan(score) else words.score(goal, score) for goal, score in pairs]
+        head = head.rename(columns={"score_before": f"{noun}_before", "score_after": f"{noun}_after"})
+        if not np.isnan(self._labelled.thresholds).all():
+            head.insert(4, "goal", [words.limits(goal) for goal in goals])
         return html(f"{self._tally()} The first 10:" if len(self) > 10 else self._tally(), head)
 
     def __eq__(self, other: object) -> bool:

@@ -55,12 +55,19 @@ def durability(
     if not isinstance(models, list | tuple) or not models:
         raise TypeError("models must be a list of at least one fitted model.")
     labelled = labelled_results(plans)
-    goal = labelled.settings.goal
+    goal, thresholds = labelled.settings.goal, labelled.thresholds
     if desired is not None or threshold is not None:
-        goal = goal_of(goal.desired if desired is None else desired, threshold)
-    Y = labelled.results.after[labelled.results.success & labelled.results.acted.any(axis=1)]
+        goal, thresholds = (
+            goal_of(goal.desired if desired is None else desired, threshold),
+            thresholds * np.nan,
+        )
+    counted = labelled.results.success & labelled.results.acted.any(axis=1)
+    Y, thresholds = labelled.results.after[counted], thresholds[counted]
     if not len(Y):
         return np.nan
-    wrapped = [model_for(model, goal, labelled.schema, Y[:_PROBE_ROWS]) for model in models]
+    wrapped = [model_for(model, goal.at(thresholds[0]), labelled.schema, Y[:_PROBE_ROWS]) for model in models]
     verdicts = judge_rows(wrapped, labelled.schema, Y)
+    if np.ptp(thresholds) > 0:
+        intervals = goal.intervals(thresholds)
+        verdicts = [model.rate(each.score, intervals) for model, each in zip(wrapped, verdicts, strict=True)]
     return float(np.mean([verdict.met for verdict in verdicts]))

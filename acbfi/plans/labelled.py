@@ -14,8 +14,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._util.arrays import Floats
+from ..models.goal import Goal
 from ..problem import Problem
 from ..search.results import ResultArrays, Settings
+from ..search.thresholds import threshold_of
 from ..table.columns import Column, Dummies, Numbers
 from ..table.schema import Schema
 
@@ -30,6 +32,11 @@ class LabelledResults:
     settings: Settings
     left_at: Floats  # The rows before, with each lever that is set where the other actions would have left it
     today: Floats  # The rows that rules look back to
+    thresholds: Floats  # Those that came with the call. NaN stands for the goal in the settings
+
+    def goal(self, i: int = 0) -> Goal:
+        "The goal of person `i`."
+        return self.settings.goal.at(self.thresholds[i])
 
     def take(self, which: Any) -> "LabelledResults":
         "The people at the positions, slice or flags `which`."
@@ -39,7 +46,10 @@ class LabelledResults:
             results.before if rows is self.results.before else rows[which]
             for rows in (self.left_at, self.today)
         )
-        return replace(self, results=results, index=self.index[which], left_at=left_at, today=today)
+        index, thresholds = self.index[which], self.thresholds[which]
+        return replace(
+            self, results=results, index=index, left_at=left_at, today=today, thresholds=thresholds
+        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, LabelledResults):
@@ -48,7 +58,7 @@ class LabelledResults:
             return False
         if self.schema.header != other.schema.header or self.schema.names != other.schema.names:
             return False
-        pairs = zip(self.results[2:], other.results[2:], strict=True)
+        pairs = zip([self.thresholds, *self.results[2:]], [other.thresholds, *other.results[2:]], strict=True)
         mine, theirs = np.vstack(self.results[:2]).T, np.vstack(other.results[:2]).T
         cells = map(_same_cells, self.schema.columns, mine, other.schema.columns, theirs)
         return all(_same_results(*pair) for pair in pairs) and all(cells)
@@ -80,6 +90,7 @@ def with_labels(
     settings: Settings,
     problem: Problem | None = None,
     today: Floats | None = None,
+    thresholds: Floats | None = None,  # Each person's own, in place of any that `problem` was given
 ) -> LabelledResults:
     "Label the results that `problem` has just given. With no problem, each action starts from its row."
     left_at = before = results.before
@@ -87,4 +98,6 @@ def with_labels(
         actions = np.where(results.acted, results.after, np.nan)
         left_at = np.where(results.acted, problem.propagator.left_at(before, actions, problem.schema), before)
     today = before if today is None else np.broadcast_to(today, before.shape)
-    return LabelledResults(results, schema, index, settings, left_at, today)
+    if thresholds is None:
+        thresholds = np.full(len(before), np.nan if problem is None else threshold_of(problem))
+    return LabelledResults(results, schema, index, settings, left_at, today, thresholds)

@@ -6,6 +6,7 @@
 __all__ = ['Plan']
 
 # %% ../../nbs/06_plans.ipynb #e0f508d4
+import math
 import os
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,7 @@ from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
 from ..search.acceptance import assess
 from ..search.results import Status
+from ..search.thresholds import with_threshold
 from ..table.schema import Rows
 
 # %% ../../nbs/06_plans.ipynb #216da066
@@ -57,6 +59,12 @@ class Plan:
     def success(self) -> bool:
         "Whether the counterfactual meets the goal."
         return bool(self._results.success[0])
+
+    @property
+    def threshold(self) -> float | None:
+        "The threshold that came with the call, or `None` if the goal was the explainer's own."
+        own = float(self._labelled.thresholds[0])
+        return None if math.isnan(own) else own
 
     @property
     def row(self) -> dict[Name, Any]:
@@ -197,16 +205,20 @@ class Plan:
                 "or explainer.what_if(plan.row, plan.actions), with today's explainer."
             )
         return (
-            self._problem.current(),
+            with_threshold(self._problem.current(), self.threshold),
             self._results.before[0],
             np.where(self._results.acted, self._results.after, np.nan)[0],
         )
+
+    @property
+    def _model_changed(self) -> bool:
+        return self._problem is not None and self._problem.current() is not self._problem
 
     @cached_property
     def _ranges(self) -> Ranges:
         problem, x, actions = self._with_model("ranges")
         holds = self.success and bool(self.actions)
-        if holds and problem is not self._problem:  # the model has changed since this plan was made
+        if holds and self._model_changed:
             holds = assess(problem.given_way(), x[None], actions[None]).holds[0]
         return ranges_of(problem, x, actions) if holds else Ranges({}, proved=True)
 

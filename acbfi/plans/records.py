@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'VERSION', 'MAX_RECORD_BYTES', 'MAX_HEADER_BYTES', 'feature
 
 # %% ../../nbs/internals/10_plans/04_records.ipynb #ad2add62
 import codecs
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats, chunks, rows_in_budget
-from .._util.checks import check_version, is_whole
+from .._util.checks import check_amount, check_version, is_whole
 from acbfi._util.storage import (
     as_index,
     check_depth,
@@ -39,7 +40,7 @@ from ..models.fingerprint import Identity
 from ..models.goal import Goal, goal_of
 from .labelled import LabelledResults
 from ..provenance import Provenance
-from ..search.results import ResultArrays, Settings, Status, blank_results, concatenated
+from ..search.results import IMPROVING, ResultArrays, Settings, Status, blank_results, concatenated
 from ..table.columns import OBJECTS, Categories, Column, Dummies, Numbers
 from ..table.cost import objective_of
 from ..table.gaps import GAPS, MARKED, is_marked, marked
@@ -238,6 +239,7 @@ def shared_json(settings: Settings) -> dict[str, Any]:
     search = {key: encode(getattr(settings, key)) for key in ("method", *_NUMERIC_SETTINGS)}
     search["policy"] = dict(settings.policy)
     search |= {"safeguards": True, "gives_way": settings.gives_way} if settings.safeguards else {}
+    search |= {} if settings.budget is None else {"budget": settings.budget}
     return {
         "goal": _goal_json(settings.goal),
         "settings": search | {"exclude": _setting_json(settings.exclude), "levers": levers},
@@ -256,6 +258,7 @@ def _read_settings(shared: dict[str, Any]) -> Settings:
         search["method"],
         **{key: decode(search[key]) for key in _NUMERIC_SETTINGS},
         **{key: _field([search], key, bool)[0] for key in _VERSION_2_SETTINGS},
+        budget=check_amount("budget", search["budget"]) if "budget" in search else None,
         policy=dict(search["policy"]),
         exclude=_read_setting(search["exclude"]),
         levers=levers,
@@ -300,7 +303,10 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     levels, features = index_levels(index), list(map(_column_json, schema.columns, used))
     library = {"library": _library_json(schema.library, schema.header)} if schema.library else {}
     added = {"added": [encode(start) for start in schema.added.values()]} if schema.added else {}
-    is_new = labelled.settings.safeguards or library or added or _keys(features) & _NEW_IN_VERSION_3
+    settings, own_goals = labelled.settings, not np.isnan(labelled.thresholds).all()
+    as_risk = any(label.complement for label in settings.labels.values())
+    new_cells = library or added or _keys(features) & _NEW_IN_VERSION_3
+    is_new = settings.safeguards or settings.method in IMPROVING or own_goals or as_risk or new_cells
     return {
         "format": FORMAT,
         "version": VERSION if is_new else 2,
@@ -410,12 +416,15 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
             {"trend": list(compress(columns, against)), "overshoot": fragile}
             for against, fragile in zip(results.against.tolist(), results.fragile.tolist(), strict=True)
         ]
-    shared = shared_json(labelled.settings)
+    if labelled.settings.method in IMPROVING:
+        fields["success"] = results.success.tolist()
+    shared, thresholds = shared_json(labelled.settings), labelled.thresholds.tolist()
     origins = labelled.left_at, labelled.today
     optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
     for i, values in enumerate(zip(*fields.values(), strict=True)):
         given = {key: cells[i] for key, cells in zip(_ORIGINS, optional, strict=True) if cells[i]}
-        yield dict(zip(fields, values, strict=True)) | given | shared
+        own = {} if math.isnan(thresholds[i]) else {"threshold": thresholds[i]}
+        yield dict(zip(fields, values, strict=True)) | given | own | shared
 
 
 def _line(content: dict[str, Any], most_bytes: int) -> str:
@@ -518,7 +527,17 @@ def _results(records: list[Any], header: Header) -> ResultArrays:
     results.note[:] = _field(records, "note", str)
     if header.settings.safeguards:
         _read_safeguards(records, columns, results)
+    if header.settings.method in IMPROVING:
+        results.enough[:] = _field(records, "success", bool)
     return results
+
+
+def _thresholds(records: list[Any], header: Header) -> Floats:
+    goal = header.settings.goal
+    for record in records:
+        if "threshold" in record and (why := goal.why_no_threshold() or goal.objection(record["threshold"])):
+            raise ValueError(why)
+    return np.array([record.get("threshold", np.nan) for record in records], np.float64)
 
 
 def _origins(records: list[Any], header: Header) -> Floats:
@@ -572,19 +591,25 @@ def _numbered_records(path: Any, file: BinaryIO) -> Iterator[tuple[int, dict[str
             yield number, record
 
 
+def _parts(records: list[Any], header: Header) -> tuple[ResultArrays, Floats, Floats, list[pd.Index]]:
+    return (
+        _results(records, header),
+        _origins(records, header),
+        _thresholds(records, header),
+        _levels(records, header),
+    )
+
+
 def _read_chunk(
     path: Any, chunk: dict[int, Any], header: Header
-) -> tuple[ResultArrays, Floats, list[pd.Index]]:
-    "The results, their origins and the index's levels for some records, by line."
-    records = list(chunk.values())
+) -> tuple[ResultArrays, Floats, Floats, list[pd.Index]]:
+    "The results, their origins, their thresholds and the index's levels for some records, by line."
     try:
-        return _results(records, header), _origins(records, header), _levels(records, header)
+        return _parts(list(chunk.values()), header)
     except _CONTENT_ERRORS:
         for number, record in chunk.items():
             with _naming_line(path, number):
-                _results([record], header)
-                _origins([record], header)
-                _levels([record], header)
+                _parts([record], header)
         raise
 
 
@@ -598,7 +623,7 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
         while chunk := dict(islice(numbered, _chunk_size(header.schema))):
             parts.append(_read_chunk(path, chunk, header))
             last_line = max(chunk)
-    arrays, starts, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
+    arrays, starts, thresholds, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
     results = concatenated(arrays)
     if len(results.status) != header.records:
         raise ValueError(
@@ -608,7 +633,8 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
     whole = [first.append(rest).astype(first.dtype) for first, *rest in zip(*levels, strict=True)]
     index = pd.MultiIndex.from_arrays(whole) if header.multi_index else whole[0]
     labelled = results, header.schema, index.set_names(header.index_names), header.settings
-    if all(np.isnan(part).all() for part in starts):
-        return LabelledResults(*labelled, results.before, results.before)
-    given = np.concatenate(starts, axis=1)
-    return LabelledResults(*labelled, *np.where(np.isnan(given), results.before, given))
+    left_at = today = results.before
+    if not all(np.isnan(part).all() for part in starts):
+        given = np.concatenate(starts, axis=1)
+        left_at, today = np.where(np.isnan(given), results.before, given)
+    return LabelledResults(*labelled, left_at, today, np.concatenate(thresholds))

@@ -9,6 +9,7 @@ __all__ = ['recheck']
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,9 @@ from .labelled import LabelledResults
 from ..problem import Problem
 from ..search.acceptance import Assessment, assess
 from ..search.results import ResultArrays, Settings, Status
+from ..search.thresholds import by_goal, read_thresholds
 from ..table.columns import Numbers
-from ..table.schema import read_rows
+from ..table.schema import Rows, read_rows
 
 # %% ../../nbs/internals/10_plans/07_verification.ipynb #d6206363
 def _with_own_limits(problem: Problem, labelled: LabelledResults) -> Problem:
@@ -84,7 +86,9 @@ def _mismatches(assessed: Assessment, stored: ResultArrays, after: Floats) -> li
     return list(texts)
 
 
-def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Floats, list[str], list[str]]:
+def _recheck(
+    problem: Problem, labelled: LabelledResults, thresholds: Floats
+) -> tuple[Floats, Floats, list[str], list[str]]:
     "Today's score and cost of each plan, why it doesn't hold, and what in its record doesn't match."
     problem, X, Y, A, faults = _read(problem, labelled)
     if len(X) == 1 and not np.array_equal(labelled.today, labelled.results.before, equal_nan=True):
@@ -93,17 +97,20 @@ def _recheck(problem: Problem, labelled: LabelledResults) -> tuple[Floats, Float
         )
     (score, cost), reasons = np.full((2, len(X)), np.nan), [faults.get(i, "") for i in range(len(X))]
     who, mismatches = np.delete(np.arange(len(X)), list(faults)), np.full(len(X), "", dtype=object)
-    assessed, counts = assess(problem, X[who], A[who]), (~np.isnan(A[who])).sum(axis=1)
-    mismatches[who] = _mismatches(assessed, labelled.results.take(who), Y[who])
-    allowed = np.isfinite(assessed.cost)
-    score[who[allowed]], cost[who[allowed]] = assessed.score[allowed], assessed.cost[allowed]
-    empty = ~labelled.results.success & ~labelled.results.acted.any(axis=1)
-    for k in np.flatnonzero(counts > problem.max_levers).tolist():
-        reasons[who[k]] = f"It has {counts[k]} actions, but max_levers is {problem.max_levers}."
-    for k in np.flatnonzero(~assessed.holds).tolist():
-        reasons[who[k]] = (
-            f"There was no plan. {assessed.why_not(k)}" if empty[who[k]] else assessed.why_not(k)
-        )
+    counts, empty = (
+        (~np.isnan(A)).sum(axis=1),
+        ~labelled.results.success & ~labelled.results.acted.any(axis=1),
+    )
+    for i in who[counts[who] > problem.max_levers].tolist():
+        reasons[i] = f"It has {counts[i]} actions, but max_levers is {problem.max_levers}."
+    for some, own in by_goal(problem, X[who], thresholds[who]):
+        people = who[some]
+        assessed = assess(own, X[people], A[people])
+        mismatches[people] = _mismatches(assessed, labelled.results.take(people), Y[people])
+        allowed = np.isfinite(assessed.cost)
+        score[people[allowed]], cost[people[allowed]] = assessed.score[allowed], assessed.cost[allowed]
+        for k in np.flatnonzero(~assessed.holds).tolist():
+            reasons[people[k]] = "There was no plan. " * bool(empty[people[k]]) + assessed.why_not(k)
     return score, cost, reasons, list(mismatches)
 
 # %% ../../nbs/internals/10_plans/07_verification.ipynb #8cd7c1e6
@@ -131,17 +138,34 @@ def _changes(then: Settings, now: Settings) -> dict[str, bool | None]:
     return dict(zip(_CHANGES, answers, strict=True))
 
 
-def recheck(problem: Problem, today: Settings, labelled: LabelledResults) -> pd.DataFrame:
+def _goals(problem: Problem, labelled: LabelledResults, threshold: Any) -> Floats:
+    "The thresholds to judge by: those that are given, or else the plans' own if they are of today's score."
+    rows = Rows(labelled.results.before, labelled.schema, labelled.index, {})
+    rows, given = read_thresholds(problem, rows, threshold)
+    if given is not None:
+        rows.checked()
+        return given
+    then, now = labelled.settings.goal, problem.goal
+    same = not any(model.goal.why_no_threshold() for model in problem.models) and then.at(1) == now.at(1)
+    return labelled.thresholds if same else np.full(len(rows.X), np.nan)
+
+
+def recheck(
+    problem: Problem, today: Settings, labelled: LabelledResults, threshold: Any = None
+) -> pd.DataFrame:
     "One row per stored plan, under the people's index."
     problem, results = _with_own_limits(problem, labelled), labelled.results
     (score, cost), (reason, mismatch) = (
         np.empty((2, len(results.cost))),
         np.empty((2, len(results.cost)), object),
     )
+    thresholds = _goals(problem, labelled, threshold)
     # Each schedule's plan looks back to a row of its own.
     drifted = (np.abs(labelled.today - results.before) > 0).any()
     for chunk in chunks(len(results.before), 1 if drifted else rows_in_budget(results.before.shape[1])):
-        score[chunk], cost[chunk], reason[chunk], mismatch[chunk] = _recheck(problem, labelled.take(chunk))
+        score[chunk], cost[chunk], reason[chunk], mismatch[chunk] = _recheck(
+            problem, labelled.take(chunk), thresholds[chunk]
+        )
     columns = {
         "held": results.success,
         "holds": reason == "",

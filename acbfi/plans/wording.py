@@ -143,17 +143,17 @@ class PlanWording:
         return [action_phrase(self.words, change, rooms.get(change.feature)) for change in self.actions]
 
     def score_is(self, score: float) -> str:
-        goal = self.labelled.settings.goal
+        goal = self.labelled.goal()
         return f"{self.words.score_name(goal)} is {self.words.score(goal, score)}"
 
     def score_change(self, before: float, after: float) -> str:
-        words, goal = self.words, self.labelled.settings.goal
+        words, goal = self.words, self.labelled.goal()
         return f"{words.score_name(goal)} goes from {words.score(goal, before)} to {words.score(goal, after)}"
 
     @property
     def goal_phrase(self) -> str:
         settings = self.labelled.settings
-        phrase = f"the goal is {self.words.goal(settings.goal)}"
+        phrase = f"the goal is {self.words.goal(self.labelled.goal())}"
         if settings.challengers:
             phrase += f", and for {counted(settings.challengers, 'challenger')} to agree"
         return phrase

@@ -52,10 +52,12 @@ def score_title(problem: Problem) -> str:
 
 
 def format_scores(axis: Axis, problem: Problem) -> None:
-    "Give the ticks the format of the score's label, if it has one."
+    "Give the ticks the format of the score's label, if it has one. A risk rises along the axis."
     words = problem.features.words
     if Label.SCORE in words.labels:
         axis.set_major_formatter(lambda tick, _: literal(words.score(problem.goal, _tidy(tick), exact=True)))
+    if words.score_sign(problem.goal) < 0:
+        axis.set_inverted(True)
 
 
 def _tidy(tick: float) -> float:
@@ -126,7 +128,8 @@ def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
     for cutoff in marked_scores(problem):
         label = f"cut-off {literal(words.score(goal, cutoff, exact=True))}"
         handles.append(ax.axvline(cutoff, color=INK, linestyle="--", label=label))
-    signs = np.array(["−", "", "+"])[np.sign(np.nan_to_num(gains).round(12)).astype(int) + 1]
+    ways = words.score_sign(goal) * np.sign(np.nan_to_num(gains).round(12)).astype(int)
+    signs = np.array(["−", "", "+"])[ways + 1]
     changes = [f"{sign}{words.score_change(goal, gain)}" for sign, gain in zip(signs, gains, strict=True)]
     notes = [words.score(goal, scores[0]), *changes, words.score(goal, scores[-1])]
     margin(ax, "", list(map(literal, notes[: len(labels)])))

@@ -35,12 +35,8 @@ def cut_offs(problem: Problem) -> tuple[float, float] | None:
 
 def score_needed(problem: Problem) -> str:
     'Such as "at least 70%"; empty if there is no cut-off.'
-    words, goal = problem.features.words, problem.goal
-    sides = ("above" if problem.models[0].by_label else "at least", "at most")
-    ends = zip(sides, cut_offs(problem) or (math.inf, math.inf), strict=True)
-    return " and ".join(
-        f"{side} {words.score(goal, end, exact=True)}" for side, end in ends if math.isfinite(end)
-    )
+    inclusive = not problem.models[0].by_label
+    return problem.features.words.limits(problem.goal, inclusive) if cut_offs(problem) else ""
 
 # %% ../../nbs/internals/12_report/01_score_chart.ipynb #4d68175f
 _WIDTH, _MARGIN, _ROW_HEIGHT = 420, 10, 46
@@ -72,14 +68,15 @@ def score_picture(problem: Problem, scores: Mapping[str, float]) -> Picture:
     captions = [f"{caption}: {words.score(problem.goal, score)}" for caption, score in scores.items()]
 
     def place(score: float) -> float:
-        return float(np.interp(score, axis, (left, right)))
+        return float(np.interp(score, axis, (left, right)[:: words.score_sign(problem.goal)]))
 
     shapes = []
     for row, (caption, score) in enumerate(zip(captions, scores.values(), strict=True)):
         top = row * _ROW_HEIGHT + 26
         shapes += [_text(left, top - 9, caption), _bar(left, right, top, 12, _TRACK)]
         if enough:
-            shapes.append(_bar(place(enough[0]), place(enough[1]), top, 12, _ENOUGH))
+            start, stop = sorted(map(place, enough))
+            shapes.append(_bar(start, stop, top, 12, _ENOUGH))
             shapes += [
                 _bar(place(end) - 1, place(end) + 1, top - 4, 20, _EDGE)
                 for end in enough

@@ -24,6 +24,7 @@ from .earliest import earliest_plan, plan_by_period
 from .timeline import Timeline, timeline_of
 from .wording import ScheduleWording
 from ..search.results import ResultArrays, Settings, Status, blank_results
+from ..search.thresholds import by_goal
 from ..table.schema import Rows
 
 # %% ../../nbs/internals/11_schedule/05_schedule.ipynb #df8266e3
@@ -204,7 +205,15 @@ class Schedules(Sequence[Schedule]):
         return f"{counted(len(self), 'schedule')}: {tally}." if tally else "No schedules."
 
     def _repr_html_(self) -> str:
-        return html(repr(self), self[:10].to_frame())
+        head = self[:10].to_frame()
+        problems = [schedule._timeline.problem for schedule in self[:10]]
+        if problems and (words := problems[0].features.words).score_sign(problems[0].goal) < 0:
+            for column in ("score_now", "score_after"):
+                head[column] = [
+                    words.score(own.goal, score) for own, score in zip(problems, head[column], strict=True)
+                ]
+            head = head.rename(columns={"score_now": "risk_now", "score_after": "risk_after"})
+        return html(repr(self), head)
 
 
 def schedules_of(
@@ -214,9 +223,13 @@ def schedules_of(
     drift: Mapping[Name, float],
     periods: int,
     n_jobs: int | None,
+    thresholds: Floats | None = None,
 ) -> Schedules:
     from joblib import Parallel, delayed
 
     # Threads, because each schedule keeps the problem for its steps and its horizons.
-    tasks = (delayed(schedule_of)(problem, rows, i, settings, drift, periods) for i in range(len(rows.X)))
+    own = {
+        i: each for people, each in by_goal(problem, rows.X, thresholds, mixed=False) for i in people.tolist()
+    }
+    tasks = (delayed(schedule_of)(own[i], rows, i, settings, drift, periods) for i in range(len(rows.X)))
     return Schedules(Parallel(n_jobs, require="sharedmem")(tasks), rows.index)

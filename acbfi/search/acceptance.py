@@ -26,6 +26,7 @@ from acbfi.search.robustness import (
     rows_in_versions,
     try_overshoots,
 )
+from .thresholds import for_person
 from ..table.schema import Rows
 
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #3731c4c9
@@ -91,9 +92,9 @@ class Assessment:
         if stated := self.unmet(i):
             return f"It fails {joined(stated)}."
         if not self.verdicts[0].met[i]:
-            words, goal = self.problem.features.words, self.problem.goal
-            score = words.score(goal, self.score[i])
-            return f"The model misses the goal, with a score of {score}. The goal is {words.goal(goal)}."
+            words, goal = self.problem.features.words, for_person(self.problem, self.before[i]).goal
+            score = f"a {words.score_noun(goal)} of {words.score(goal, self.score[i])}"
+            return f"The model misses the goal, with {score}. The goal is {words.goal(goal)}."
         if challengers := self.unmet(i, self.problem.model_conditions):
             return f"The model accepts it, but not {joined(challengers)}."
         if self.forgives[i]:

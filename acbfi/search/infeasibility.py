@@ -306,7 +306,7 @@ def progress_note(problem: Problem, now: float, reached: float) -> str:
     before, after = words.score(problem.goal, now), words.score(problem.goal, reached)
     if not 0 < near < far or before == after:
         return ""
-    return f"Allowed actions can bring the score to {after}, which falls short."
+    return f"Allowed actions can bring the {words.score_noun(problem.goal)} to {after}, which falls short."
 
 
 def unmovable_notes(problem: Problem, x: Floats) -> list[str]:

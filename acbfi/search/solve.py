@@ -36,6 +36,7 @@ from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
 from .robustness import all_overshoots_tried, remember_refused, ties_refused_in_versions
 from .rounds import Proposal, Search
+from .thresholds import for_person
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #50e74fe4
 METHODS: dict[str, Search | None] = {
@@ -172,11 +173,11 @@ def _score(batch: _Batch, people: Ints) -> None:
 
 def _enumerate(batch: _Batch, people: Ints, most: int) -> None:
     problem, results = batch.problem, batch.results
-    if (
-        problem.tolerance
-    ):  # only allowed values can be listed, and those are all that a model with no copy is tried at
+    # Only allowed values can be listed, and those are all that a model with no copy is tried at.
+    if problem.tolerance:
         people = people[~problem.provable(results.before[people]) & problem.gives_way]
-    tried = try_cheaper_plans(problem, results.before[people], results.take(people).objective(problem), most)
+    objectives = np.minimum(results.take(people).objective(problem), problem.ceiling)
+    tried = try_cheaper_plans(problem, results.before[people], objectives, most)
     results.evaluations[people] += tried.evaluations
     proved, better = tried.complete, ~np.isnan(tried.actions).all(axis=1)
     proved[better] = batch.offer(people[better], tried.actions[better])
@@ -217,7 +218,7 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
     problem, results, X = batch.problem, batch.results, batch.results.before[people]
     obstacles = in_the_way(problem, X, partial(solve, explain=False)) if with_obstacles else [""] * len(X)
     for i, x, obstacle in zip(people, X, obstacles, strict=True):
-        progress = progress_note(problem, results.score_before[i], batch.reached[i])
+        progress = progress_note(for_person(problem, x), results.score_before[i], batch.reached[i])
         notes = policy_note(problem, x), obstacle, progress, results.note[i], *unmovable_notes(problem, x)
         results.note[i] = " ".join(filter(None, notes))
 
@@ -225,6 +226,7 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
 def _run_stages(problem: Problem, X: Floats, search: Search | None, explain: bool) -> ResultArrays:
     batch = _Batch(problem, results := blank_results(X), np.full(len(X), np.nan))
     stages: list[_Stage]
+    with_no_plan: list[_Stage]
     if search is None:
         stages = [
             _prove,
@@ -233,14 +235,15 @@ def _run_stages(problem: Problem, X: Floats, search: Search | None, explain: boo
             partial(_search, search=General()),
             partial(_enumerate, most=MOST_PLANS),
         ]
+        with_no_plan = [_climb, partial(_explain, with_obstacles=True)]
     else:
         stages = [_score, partial(_search, search=search)]
+        with_no_plan = [partial(_explain, with_obstacles=False)]
     for stage in stages:
         if len(people := np.flatnonzero(results.undecided)):
             stage(batch, people)
 
-    stages = [*[_climb] * (search is None), partial(_explain, with_obstacles=search is None)]
-    for stage in stages if explain else ():
+    for stage in with_no_plan if explain else ():
         if len(people := np.flatnonzero(results.has(Status.infeasible, Status.not_found))):
             stage(batch, people)
 

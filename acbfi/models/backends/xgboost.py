@@ -9,6 +9,7 @@ __all__ = ['BACKEND', 'XGBoost']
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -74,7 +75,7 @@ def _outputs(margins: list[ParsedModel], kind: str, classifier: bool, source: So
         return replace(
             two_classes(step, SINGLE),
             prediction=step,
-            calibration=(step, lambda x: np.interp(x, *step.value)),
+            calibration=(step, partial[Any](np.interp, xp=step.value[0], fp=step.value[1])),
         )
     if kind not in ("identity", "sigmoid", "exponential"):
         raise NotCovered(f"the model's output passes through {kind}")

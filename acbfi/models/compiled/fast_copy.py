@@ -18,6 +18,7 @@ from ..._util.arrays import Flags, Floats
 from ...expressions.programs import Programs, bounds, compile_terms, values
 from ...expressions.terms import Term, constant, operation, reading
 from ..backends import read_outputs
+from .cut_offs import CutOffs, cut_offs_of
 from .margins import Margin, Requirement
 from acbfi.models.compiled.outputs import (
     TINY,
@@ -89,6 +90,7 @@ class FastCopy:
     inputs: list[Margin | Rounding]
     programs: Programs  # Over `inputs`: the score and then, if `predict` decides, the least lead
     coverages: list[Coverage]
+    cut_offs: CutOffs  # For other thresholds than the model's own
 
     def _inputs(self, X: Floats) -> Floats:
         return np.column_stack(
@@ -208,7 +210,11 @@ def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
         conditions = [before_calibration(*condition, *outputs.calibration) for condition in conditions]
     requirements = [requirement_of(*condition, margins) for condition in conditions]
     programs = compile_terms([term.substituted(lambda key: reading(places[key])) for term in terms])
-    return FastCopy(model, requirements, [margins.get(key, key) for key in places], programs, coverages)
+    inputs, cut_offs = (
+        [margins.get(key, key) for key in places],
+        cut_offs_of(score, margins, outputs.calibration),
+    )
+    return FastCopy(model, requirements, inputs, programs, coverages, cut_offs)
 
 # %% ../../../nbs/internals/05_models/09_compiled/08_fast_copy.ipynb #eb320aeb
 def _passes_spot_check(fast: FastCopy, features: Features, sample: Floats) -> bool:

@@ -200,14 +200,15 @@ def _laid_out(problem: Problem) -> SearchArrays:
     )
 
 # %% ../../../nbs/internals/09_search/11_exact/02_arrays.ipynb #f3bfe1c7
-_latest: WeakKeyDictionary[Propagator, tuple[Any, SearchArrays]] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[Propagator, dict[Any, SearchArrays]] = WeakKeyDictionary()
 
 
 def search_arrays(problem: Problem) -> SearchArrays:
-    "The arrays are kept from call to call, for as long as the graph and the conditions are the same."
-    conditions, arrays = _latest.get(problem.propagator, (None, None))
-    if arrays is None or conditions is not problem.conditions:
-        _latest[problem.propagator] = problem.conditions, (arrays := _laid_out(problem))
+    "The last two layouts are kept, for as long as the graph and the terms are the same. Levels may differ."
+    key = tuple((each.term, own.can_wait) for own in problem.conditions for each in own.requirements)
+    kept = _latest.get(problem.propagator, {})
+    if (arrays := kept.get(key)) is None:
+        _latest[problem.propagator] = dict([*list(kept.items())[-1:], (key, arrays := _laid_out(problem))])
     if problem.doubts:
         switches = {"has_edges": arrays.has_lines, "has_curves": arrays.has_programs}
         arrays = arrays._replace(graph=problem.propagator.version_arrays._replace(**switches))

@@ -20,7 +20,7 @@ from .leaves import ReachableLeaves
 from .moves import goes_up, move_of, mover_of, rounding_error, value_in
 from .points import PersonArrays, set_sum
 from .smooth_bounds import bound_smooth
-from ...table.cost import trend_charge
+from ...table.cost import is_forbidden, trend_charge
 
 # %% ../../../nbs/internals/09_search/11_exact/08_box_bounds.ipynb #e277dc7e
 MOST_PENDING = 400  # Boxes on the stack; each split adds one
@@ -112,10 +112,8 @@ def propagate_box(
             arrays.graph, j, known, lows, highs, low, high, known[j]
         )
         push = least_push(low, high, left_low, left_high)
-        charge = (
-            np.inf if abs(push) > limit.max_push else trend_charge(arrays.penalty, person.trends[j], push)
-        )
-        cost += own_cost + charge
+        barred = abs(push) > limit.max_push or is_forbidden(person.trends[j], push)
+        cost += own_cost + (np.inf if barred else trend_charge(arrays.penalty, person.trends[j], push))
         if not corner_only:
             axis.low, axis.high, axis.near = lows[j], highs[j], min(max(known[j], lows[j]), highs[j])
             detour = own_cost > limit.rate * abs(axis.near - known[j]) * (1 + 1e-12)

@@ -16,7 +16,7 @@ from ..._util.kernels import FALSE, TRUE, count_upto, inner_kernel
 from ...scm.intervals import child_range
 from .arrays import SearchArrays
 from .points import PersonArrays
-from ...table.cost import change_cost, trend_charge
+from ...table.cost import change_cost, is_forbidden, trend_charge
 from ...table.limits import SINGLE, WHOLE, is_stuck, window
 
 # %% ../../../nbs/internals/09_search/11_exact/04_moves.ipynb #7ad5e834
@@ -161,16 +161,18 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
     for m, j in enumerate(arrays.movers):
         down, up = moves[move_of(m, False)], moves[move_of(m, True)]
         down.first, below, up.first, above = window(limits, grid, j, person.known[j])
-        if arrays.barred[j]:
-            below, above = down.first, up.first
+        # Which way an action on a descendant goes depends on the other actions, so only a box can judge it.
+        trend = 0.0 if arrays.is_descendant[m] else person.trends[j]
+        if arrays.barred[j] or is_forbidden(trend, -1.0):
+            below = down.first
+        if arrays.barred[j] or is_forbidden(trend, 1.0):
+            above = up.first
         down.last, up.last, down.needed, up.needed = below - 1, above - 1, False, False
         down.may_keep = False
         up.may_keep = arrays.keepable[m] and not (
             arrays.barred[j] or is_stuck(limits, grid, j, person.known[j])
         )
         down.may_act = up.may_act = down.first < below or up.first < above or up.may_keep != 0
-        # Which way an action on a descendant goes depends on the other actions, so only a box can charge it.
-        trend = 0.0 if arrays.is_descendant[m] else person.trends[j]
         down.surcharge = trend_charge(arrays.penalty, trend, -1.0)
         up.surcharge = trend_charge(arrays.penalty, trend, 1.0)
         down.passes = up.passes = down.far = up.far = 0.0

@@ -24,6 +24,7 @@ STATE = np.dtype(
         ("budget", "f8"),  # The objective to beat: the incumbent's, or the pass's ceiling
         ("proved", "f8"),  # Every plan under this objective has been considered
         ("dropped_tie_cost", "f8"),  # The cheapest near tie that didn't fit, or undecided overshoot
+        ("max_cost", "f8"),  # Only plans that cost less are allowed
         ("trusts_ties", "i8"),  # A near tie is taken to hold
         ("pause_at", "i8"),  # The work at which this pass gives up
         *[(name, "i8") for name in ("work", "work_limit", "points", "needs_more_memory", "must_restart")],

@@ -49,13 +49,15 @@ def _search_under(search: BoxSearch, stack: SetStack, robustness: Any, ceiling: 
     state = person.state[0]
     size: Any = np.int64(1)
     state.needs_more_memory = False
-    state.budget = min(ceiling, search.candidates.objective[0], state.dropped_tie_cost)
     while size <= len(cleared):
         state.must_restart = False
+        ceiling = min(ceiling, search.candidates.objective[0], state.dropped_tie_cost)
+        state.budget = min(ceiling, state.max_cost + size * search.arrays.penalty)
         if cleared[size - 1] < state.budget - slack:
             search_sets(search, stack, robustness, size)
         if may_go_on(person):
-            cleared[size - 1], size = max(cleared[size - 1], state.budget), size + 1
+            ceiling = min(ceiling, search.candidates.objective[0], state.dropped_tie_cost)
+            cleared[size - 1], size = max(cleared[size - 1], ceiling), size + 1
         elif not state.must_restart:  # which is for a challenger that has just joined in
             break
     state.proved = min(search.candidates.objective[0], state.dropped_tie_cost)
@@ -168,6 +170,7 @@ def _workspace(problem: Problem, memory: int) -> BoxSearch:
     leaves = min(memory * min(copies * (len(arrays.nodes) + _SPARE_LEAVES), LEAVES), most)
     person, candidates = person_arrays(arrays), _candidates((1 + NEAR_TIES * memory,), len(arrays.movers))
     person.state["work_limit"] = _work_limit(arrays, size)
+    person.state["max_cost"] = problem.max_cost + 2 * problem.slack  # so that the budget itself may be spent
     reach, boxes = reachable_leaves(arrays, size, leaves), box_workspace(arrays, size, leaves)
     return BoxSearch(arrays, person, reach, boxes, candidates)
 

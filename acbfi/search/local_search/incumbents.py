@@ -257,11 +257,11 @@ _KEPT_BACK = 8  # One in this many evaluations is the reserve
 _LOWEST_LEVEL = -1e100  # Of a row that the model refuses
 
 
-def _levels(problem: Problem, score: Floats, progress: Floats) -> Floats:
+def _levels(problem: Problem, X: Floats, score: Floats, progress: Floats) -> Floats:
     if problem.goal.numeric:
         level = np.log(progress)
         if (far := progress <= LEAST_PROGRESS).any():  # progress stops at its least, but the distance goes on
-            (low, high), spread = problem.goal.interval, problem.models[0].spread
+            (low, high), spread = problem.model_conditions[0].intervals(X).T, problem.models[0].spread
             with np.errstate(invalid="ignore"):  # an infinite score
                 level[far] = np.minimum(np.minimum(score - low, high - score) / spread, level)[far]
     else:
@@ -283,11 +283,14 @@ class Incumbents:
         self.best = np.zeros((len(X), PROPOSED, self.width), MOVE)  # The latest is at `found % PROPOSED`
         self.elites = np.zeros((len(X), _ELITES), _ELITE)
         self.elite_plans = np.zeros((len(X), _ELITES, self.width), MOVE)
-        self.elites["rank"] = self.states["budget"] = np.inf
+        self.elites["rank"], self.states["budget"] = np.inf, problem.ceiling
         self.states["left"], self.states["start"] = evaluations, self.judge(np.arange(len(X)), X)[1]
         self.states["reserve"] = evaluations // _KEPT_BACK
         self.states["highest"], self.states["reached"] = _LOWEST_LEVEL, np.nan
-        self.states["enough"] = 0 if problem.goal.numeric else logit(min(problem.goal.interval[0], 1 - 1e-12))
+        if not problem.goal.numeric:
+            self.states["enough"] = logit(
+                np.minimum(problem.model_conditions[0].intervals(X)[:, 0], 1 - 1e-12)
+            )
 
     def step_maps_at(self, who: Ints, levers: Ints) -> Any:
         "`step_maps[who, levers]`, which would copy the records a field at a time."
@@ -303,7 +306,7 @@ class Incumbents:
         "The verdict on the rows `Y`, and their levels."
         problem, before = self.problem, self.problem.rows_before(self.X, who)
         verdict = problem.judge(Y, True, before) if problem.careful else problem.guide(Y, before)
-        return verdict, _levels(problem, verdict.score, verdict.progress)
+        return verdict, _levels(problem, Y if before is None else before, verdict.score, verdict.progress)
 
     def _robust(self, who: Ints, plans: Any, cost: Floats, met: Flags) -> Flags:
         "`met`, less the plans that are cheaper than a person's first to survive its overshoots."

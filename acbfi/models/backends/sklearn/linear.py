@@ -8,6 +8,7 @@ __all__ = ['READERS']
 # %% ../../../../nbs/internals/05_models/11_backends/10_sklearn/01_linear.ipynb #d3b1ccfb
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ def _stochastic(estimator: Any, source: Source) -> Outputs:
     if estimator.loss != "modified_huber":
         return signs
     ramps = [operation("curve", rounded(margin, signs.precision), value=_RAMP) for margin in signs.decisions]
-    calibration = None if ramps[1:] else (ramps[0], lambda x: np.interp(x, *_RAMP))
+    calibration = None if ramps[1:] else (ramps[0], partial[Any](np.interp, xp=_RAMP[0], fp=_RAMP[1]))
     return replace(_one_against_the_rest(signs, ramps), calibration=calibration)
 
 # %% ../../../../nbs/internals/05_models/11_backends/10_sklearn/01_linear.ipynb #3bb085e6
