@@ -42,8 +42,10 @@ from acbfi.plots.canvas import (
     legend,
     literal,
     shorten,
+    signed,
     strongest,
 )
+from ..scm.effects import edge_effects
 from ..scm.graph_check import GraphCheck, fitted_edges
 from ..scm.propagation import Propagator
 from ..scm.scm import SCM
@@ -52,12 +54,14 @@ from ..scm.scm import SCM
 Edge: TypeAlias = tuple[Name, Name]
 
 
-def _layers(names: Sequence[Name], edges: Sequence[Edge]) -> tuple[list[list[Any]], list[list[Any]]]:
+def _layers(
+    names: Sequence[Name], edges: Sequence[Edge], stride: int = 1
+) -> tuple[list[list[Any]], list[list[Any]]]:
     "The nodes and waypoints of each layer, and each edge's route."
     graph, lanes = nx.DiGraph(list(edges)), nx.DiGraph()
-    depth = {name: d for d, layer in enumerate(nx.topological_generations(graph)) for name in layer}
+    depth = {name: stride * d for d, layer in enumerate(nx.topological_generations(graph)) for name in layer}
     for name in [name for name in graph if not graph.in_degree(name)]:
-        depth[name] = min(depth[child] for child in graph[name]) - 1
+        depth[name] = min(depth[child] for child in graph[name]) - stride
     routes = [[a, *(object() for _ in range(depth[a] + 1, depth[b])), b] for a, b in edges]
     for route in routes:
         nx.add_path(lanes, route)
@@ -90,16 +94,18 @@ def _size(box: Box) -> Any:
     return np.array([1.06 * max(widths) + 12, 1.3 * FONT * len(widths) + 8])
 
 
-def _pack(layers: list[list[Any]], sizes: Mapping[Any, Any], along: int) -> tuple[dict[Any, Any], Any]:
+def _pack(
+    layers: list[list[Any]], sizes: Mapping[Any, Any], along: int, noted: bool
+) -> tuple[dict[Any, Any], Any]:
     "Each stop's centre and half its layer's thickness, and the whole size, for layers along one axis."
-    places, start, breadth = {}, 0.0, 0.0
+    places, start, breadth, gap = {}, 0.0, 0.0, (26 if along else 44) * (0.8 if noted else 1)
     for layer in layers:
         each = np.array([sizes.get(stop, (0.0, 0.0)) for stop in layer])
         half, spans = each[:, along].max() / 2, each[:, 1 - along] + 12
         for stop, across in zip(layer, np.cumsum(spans) - spans / 2 - spans.sum() / 2, strict=True):
             places[stop] = np.roll([start + half, across], along), half
-        start, breadth = start + 2 * half + (26 if along else 44), max(breadth, spans.sum())
-    return places, np.roll([start - (26 if along else 44) + 8, breadth], along)
+        start, breadth = start + 2 * half + gap, max(breadth, spans.sum())
+    return places, np.roll([start - gap + 8, breadth], along)
 
 
 def _curve(route: list[Any], places: Mapping[Any, Any], sizes: Mapping[Any, Any], along: int) -> Path:
@@ -121,15 +127,22 @@ def draw_graph(
     edges: Mapping[Edge, str],  # Each arrow's colour
     contradictions: Sequence[Edge],  # Pairs to join with a dashed line
     finish: Callable[[Axes], None],  # Adds the title and the legend
+    notes: Mapping[Edge, Box] | None = None,  # Text on an edge, in the colour of its border
 ) -> Axes:
     "Draw the boxes, and the edges between them."
     order = list(nx.topological_sort(nx.DiGraph(list(edges))))
     rank = {name: i for i, name in enumerate(dict.fromkeys([*order, *boxes]))}
     links = [(a, b) for a, b in [*edges, *(sorted(pair, key=rank.__getitem__) for pair in contradictions)]]
     links = [link for link in links if set(link) <= set(boxes)]
-    (layers, routes), sizes = _layers(list(boxes), links), {name: _size(box) for name, box in boxes.items()}
-    along = min((0, 1), key=lambda along: max(*_pack(layers, sizes, along)[1] / (620, 480), 1))
-    places, size = _pack(layers, sizes, along)
+    notes = {link: note for link, note in (notes or {}).items() if link in links}
+    layers, routes = _layers(list(boxes), links, 2 if notes else 1)
+    noted = {route[-2]: notes[link] for link, route in zip(links, routes, strict=True) if link in notes}
+    sizes = {name: _size(box) for name, box in boxes.items()} | {
+        stop: _size(note) - 8 for stop, note in noted.items()
+    }
+    packed = [_pack(layers, sizes, along, bool(notes)) for along in (0, 1)]
+    along = min((0, 1), key=lambda along: max(*packed[along][1] / (620, 480), 1))
+    places, size = packed[along]
     size = np.maximum(size, 1)
     ax = canvas(ax, max(size[0] / 72 + 0.3, 5.5), size[1] / 72 + 1.1)
     ax.set_axis_off()
@@ -139,6 +152,11 @@ def draw_graph(
     scale = min(1.0, *room / size)
     middle, half = np.roll([size[along] / 2 - 4, 0], along), room / scale / 2
     ax.set(xlim=(middle[0] - half[0], middle[0] + half[0]), ylim=(middle[1] + half[1], middle[1] - half[1]))
+
+    def write(stop: Any, box: Box, **style: Any) -> None:
+        text, (x, y) = "\n".join(literal(line, len(line)) for line in box.lines), places[stop][0]
+        ax.text(x, y, text, ha="center", va="center", fontsize=FONT * scale, in_layout=False, **style)
+
     for link, route in zip(links, routes, strict=True):
         style: dict[str, Any] = {"arrowstyle": "-", "color": VERMILION, "linestyle": "--"}
         if link in edges:
@@ -148,8 +166,9 @@ def draw_graph(
         (x, y), (width, height) = places[name][0], sizes[name] - 6
         corner = x - width / 2, y - height / 2
         ax.add_patch(FancyBboxPatch(corner, width, height, "round,pad=3", fc=box.fill, ec=box.edge, zorder=2))
-        text = "\n".join(literal(line, len(line)) for line in box.lines)
-        ax.text(x, y, text, ha="center", va="center", fontsize=FONT * scale, in_layout=False)
+        write(name, box)
+    for stop, note in noted.items():
+        write(stop, note, color=note.edge, bbox={"fc": note.fill, "lw": 0, "pad": 1.5 * scale})
     return ax
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #5862a82e
@@ -192,6 +211,34 @@ def _graph_of(source: Plan | Explainer | SCM | Domain) -> tuple[Sequence[Edge], 
     return source.all_edges, roles
 
 
+def _effects_of(source: Plan | Explainer | SCM | Domain) -> dict[Edge, Box]:
+    "Each edge's effect as a note, in blue if it was stated."
+    if isinstance(source, Domain):
+        stated = {
+            edge: size if isinstance(size, str) else signed(size) for edge, size in source.effects.items()
+        }
+        return {edge: Box([text.replace("-", "−")], "white", BLUE) for edge, text in stated.items()}
+    if isinstance(source, Plan):
+        problem = source._with_model("graph")[0]
+        graph, sample = problem.propagator, problem.sample
+    elif hasattr(scm := source.scm if isinstance(source, Explainer) else source, "propagator"):
+        graph, sample = scm.propagator, scm.sample
+    else:
+        return {}
+    features, notes = graph.features, {}
+    for edge in edge_effects(graph, sample).dropna(subset="effect").to_dict("records"):
+        if features.each[features.schema.position(edge["child"])].role != "derived":
+            percentage = edge["source"].partition("stated, ")[2].replace("-", "−")
+            lines = [
+                percentage or signed(edge["effect"]),
+                *([] if edge["per"] == "unit" else [shorten(edge["per"], 20)]),
+            ]
+            notes[edge["parent"], edge["child"]] = Box(
+                lines, "white", BLUE if edge["source"].startswith("stated") else INK
+            )
+    return notes
+
+
 def _words_of(source: Plan | Explainer | SCM | Domain) -> Words:
     if isinstance(source, Domain):
         return Words(source.labels)
@@ -213,7 +260,9 @@ def _boxes_shown(
 
 
 def causal_graph(source: Plan | Explainer | SCM | Domain, ax: Axes | None = None, *, top: int = 30) -> Axes:
-    """The causal graph, with each feature's role.
+    """The causal graph, with each feature's role and each edge's effect.
+
+    An effect is the child's mean change for one unit of the parent, as in `SCM.effects`.
 
     Parameters
     ----------
@@ -252,17 +301,24 @@ def causal_graph(source: Plan | Explainer | SCM | Domain, ax: Axes | None = None
     }
     boxes = _boxes_shown(every, edges, list(changes), top)
 
+    notes = {edge: note for edge, note in _effects_of(source).items() if set(edge) <= set(boxes)}
+
     def finish(ax: Axes) -> None:
-        used = {roles[name] for name in boxes} - {""}
-        heading(ax, "Causal graph" if edges else "Causal graph: no edges", len(boxes), len(every))
-        legend(
-            ax,
-            [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _ROLE_COLOURS.items() if role in used],
-            6,
-        )
+        used, inks = {roles[name] for name in boxes} - {""}, {note.edge for note in notes.values()}
+        title = "Causal graph, with each mean effect per unit" if notes else "Causal graph"
+        heading(ax, title if edges else "Causal graph: no edges", len(boxes), len(every))
+        keys = [Patch(fc=fc, ec=ec, label=role) for role, (fc, ec) in _ROLE_COLOURS.items() if role in used]
+        figures = [
+            Line2D(
+                [], [], color=ink, marker="$+1$", markersize=12, markeredgewidth=0, linestyle="", label=label
+            )
+            for ink, label in ((INK, "fitted"), (BLUE, "stated"))
+            if ink in inks and BLUE in inks
+        ]
+        legend(ax, [*keys, *figures], 6 if len(keys) + len(figures) < 6 else 4)
 
     colours = {(a, b): INK if a in changes and b in changes else GREY for a, b in edges}
-    return draw_graph(ax, boxes, colours, [], finish)
+    return draw_graph(ax, boxes, colours, [], finish, notes)
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #684810df
 def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pairs: int = 6) -> Axes:

@@ -26,7 +26,7 @@ from ..table.feature import Feature
 from ..table.features import Features
 
 # %% ../../nbs/internals/06_scm/07_graph_check.ipynb #916e0046
-_FOLDS = 5
+_FOLDS, _WITH_SPREAD = 5, " with spread"
 
 
 def _errors(
@@ -62,7 +62,8 @@ def _held_out(features: Features, X: Floats, j: int, parents: list[int], given: 
 def _fits(propagator: Propagator, X: Floats) -> pd.DataFrame:
     features, schema, records = propagator.features, propagator.features.schema, []
     for j, mechanism in propagator.mechanisms.items():
-        about = {"parents": _named(features, mechanism.parents), "mechanism": mechanism.form}
+        form = mechanism.form + ("" if mechanism.spread is None else _WITH_SPREAD)
+        about = {"parents": _named(features, mechanism.parents), "mechanism": form}
         records.append(about | _held_out(features, X, j, mechanism.parents, propagator.given.get(j)))
     index = pd.Index([schema.names[j] for j in propagator.mechanisms], name="child", tupleize_cols=False)
     return pd.DataFrame(records, index, ["parents", "mechanism", "rows", "fit", "error"])
@@ -235,7 +236,7 @@ def _noise(features: Features, X: Floats, j: int, mechanism: Mechanism) -> Float
     with np.errstate(divide="ignore", invalid="ignore"):
         if mechanism.form == "multiplicative":
             guess, truth = np.log(guess), np.log(truth)
-        if getattr(mechanism, "spread", None) is not None:
+        if mechanism.spread is not None:
             size = mechanism.size(X)[:, None]
             weight = np.nanmean(size) / size
         known = np.isfinite(truth - guess).all(axis=1)
@@ -301,7 +302,7 @@ def _shape_tests(propagator: Propagator, X: Floats) -> Iterator[dict[str, Any]]:
         line = _extended(flat, design_of(features, parents, rows)(rows))
         has_size = features.each[j].kind in ("number", "integer") and not len(mechanism.levels)
         sizes = _sizes(features, rows, parents, noise) if has_size else None
-        for which, columns in _patterns(features, rows, parents):
+        for which, columns in _patterns(features, rows, mechanism.design.parents):
             found = {"curve" if len(which) == 1 else "interaction": _pattern_in(noise, line, columns)}
             if sizes is not None:
                 found["spread"] = _pattern_in(sizes, flat, columns)
@@ -315,11 +316,12 @@ def _remedy(child: Name, form: str, patterns: set[str]) -> str:
     "What to do about the `patterns` that a mechanism of this `form` misses."
     if form.endswith("logit"):
         return f"Give it a classifier that can bend, in mechanisms={{{child!r}: ...}}."
-    if form in ("linear", "multiplicative"):
-        return f"Try mechanisms={{{child!r}: 'curve'}}."
-    if patterns == {"spread"}:
+    plain = form.removesuffix(_WITH_SPREAD)
+    if patterns == {"spread"} and form not in ("linear", "multiplicative"):
         return "Plans that move its parents far may be off, so ask for some room beyond the goal."
-    if form == "curve":
+    if plain in ("linear", "multiplicative"):
+        return f"Try mechanisms={{{child!r}: 'curve'}}."
+    if plain == "curve":
         return f"Give it an expression or a tree regressor, in mechanisms={{{child!r}: ...}}."
     return f"Revise it, or try mechanisms={{{child!r}: 'curve'}}."
 
@@ -371,6 +373,10 @@ class GraphCheck:
                 "Held-out fit (1 is perfect, 0 is no better than ignoring the parents):",
                 self.mechanisms,
             ]
+            if (self.mechanisms["fit"] < -0.05).any():
+                parts.append(
+                    "Below 0, the data disagrees with the mechanism. Expect that of a stated effect whose edge is confounded."
+                )
             parts += self._about_shapes()
         if len(self.independences):
             tested = counted(len(self.independences), "independence")
