@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ._util.checks import as_tuple, check_count
-from ._util.text import Name, brief, counted, html
+from ._util.text import Name, brief, counted, html, joined
 from .diagnosis.person import REFERENCES, Diagnosis, diagnose
 from .diagnosis.population import Population, diagnose_all
 from .domain.domain import Domain
@@ -30,6 +30,7 @@ from .problem import DEFAULT_TOLERANCE, Problem, build_problem
 from .provenance import Stamp
 from .report.report import Report, load_template, report_variables, schedule_text
 from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
+from .scm.versions import VERSIONS
 from .search.acceptance import screened, try_actions
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
@@ -80,8 +81,9 @@ class Explainer:
         A share between 0 and 1. The result may be no more unusual than this share of the background's most
         unusual rows, or than the person is now.
     safeguards
-        Whether the default search's advice follows the model's trend in each lever, and forgives an overshoot.
-        `False` gives the bare optimum. `what_if`, `verify` and the paper's methods are the same either way.
+        Whether the default search's advice follows the model's trend in each lever, forgives an overshoot, and
+        holds in 19 more versions of the graph. `False` gives the bare optimum.
+        `what_if`, `verify` and the paper's methods are the same either way.
 
     Attributes
     ----------
@@ -687,9 +689,10 @@ class Explainer:
         problem, final = self._problem, unwrap(self.model)[1]
         name = type(final).__name__ if hasattr(final, "predict") else "a function"
         others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
+        caused_by = [edge for edge in self.domain.all_edges if edge[1] not in self.domain.formulas]
         levers, edges = (
             counted(len(problem.features.levers), "lever"),
-            counted(len(self.domain.edges), "edge"),
+            counted(len(caused_by), "edge"),
         )
         goal, actions = problem.features.words.goal(problem.goal), counted(problem.max_levers, "action")
         search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
@@ -715,8 +718,12 @@ class Explainer:
             room = "any amount" if math.isinf(problem.tolerance) else f"up to {problem.tolerance:g} scales"
             lines.append(f"Tolerance: a plan still holds if its actions are overshot by {room}.")
         if self._safeguards:
-            overshoot = f", and forgive an overshoot of {DEFAULT_TOLERANCE} scales" * self._default_tolerance
-            lines.append(f"Safeguards: where they can, plans follow each lever's trend{overshoot}.")
+            overshoot = f"forgive an overshoot of {DEFAULT_TOLERANCE} scales"
+            kept = ["follow each lever's trend", *[overshoot] * self._default_tolerance]
+            kept += [f"hold in {VERSIONS} more versions of the graph"] * bool(
+                problem.propagator.doubted.any()
+            )
+            lines.append(f"Safeguards: where they can, plans {joined(kept)}.")
         if self._plausibility is not None:
             lines.append(
                 f"Plausibility: no plan leads into the most unusual {100 * self._plausibility:g}% of the background."
@@ -727,7 +734,17 @@ class Explainer:
         return "\n".join(self._summary())
 
     def _repr_html_(self) -> str:
-        return html(*self._summary(), self.features.astype(object).map(_cell))
+        parts = [*self._summary(), self.features.astype(object).map(_cell)]
+        if len(effects := self.scm.effects):
+            edges = [
+                f"{parent} → {child}" for parent, child in zip(effects.parent, effects.child, strict=True)
+            ]
+            table = effects.drop(columns=["parent", "child"]).set_axis(edges).astype(object).map(_cell)
+            parts += [
+                "What each edge does. If a sign or a size looks wrong, state it in Domain(effects=).",
+                table,
+            ]
+        return html(*parts)
 
 
 def _cell(value: Any) -> str:

@@ -64,9 +64,9 @@ def average_effects(
     by_feature = map(slice, [0, *ends], ends)
     for part in by_feature if graph.in_python else chunks(len(who), rows_in_budget(d)):
         try:
-            rows, _ = graph.apply(
-                sample, Actions(who[part], levers[part, None], values[part, None]), by_feature=False
-            )
+            actions = Actions(who[part], levers[part, None], values[part, None])
+            noise = graph.drawn_noise(np.ones_like(actions.who), actions.who)
+            rows, _ = graph.apply(sample, actions, by_feature=False, quantiles=noise)
         except Exception:
             if not graph.in_python:
                 raise

@@ -24,7 +24,7 @@ from .plans.labelled import with_labels
 from .plans.wording import PlanWording
 from .problem import Problem
 from .report.score_chart import Picture, score_picture
-from .search.acceptance import Assessment, assess, try_actions
+from .search.acceptance import Assessment, assess, flag_safeguards, try_actions
 from .search.results import Settings, Status
 from .search.solve import solve
 
@@ -103,7 +103,8 @@ def _holds(problem: Problem, x: Floats, actions: Floats) -> bool:
 def cautions_of(problem: Problem, x: Floats, actions: Floats) -> list[str]:
     "A sentence for each safeguard that `actions`, which meet the goal, don't keep."
     results = try_actions(problem, x, problem.schema.values(actions, ~np.isnan(actions)))
-    results.fragile[:], labels = ~results.success, problem.features.words.labels
+    flag_safeguards(problem, results)
+    labels = problem.features.words.labels
     settings = Settings(
         problem.goal,
         "what_if",

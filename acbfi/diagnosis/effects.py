@@ -15,6 +15,7 @@ from .._util.arrays import STRATA, Flags, Floats, Ints, Strata, chunks, rows_in_
 from ..models.model import ROWS_PER_CALL
 from ..problem import Problem
 from ..scm.propagation import Actions
+from ..scm.versions import VERSIONS
 from ..table.columns import MAX_CATEGORIES, Numbers
 
 # %% ../../nbs/04_diagnosis.ipynb #805ee08a
@@ -27,22 +28,30 @@ def _fixed(problem: Problem, X: Floats) -> Flags:
     return np.asarray(np.isnan(problem.features.without_codes(X)) | _derived(problem))
 
 
-def _scores(problem: Problem, X: Floats, actions: Actions) -> Floats:
+def _scores(problem: Problem, X: Floats, actions: Actions, noise: Floats | None) -> Floats:
     "The score after each of `actions`, or NaN where a formula has no value."
     derived = np.flatnonzero(_derived(problem))
-    Y, costs = problem.propagator.apply(X, actions, problem.schema, by_feature=len(derived) > 0)
+    Y, costs = problem.propagator.apply(
+        X, actions, problem.schema, by_feature=len(derived) > 0, quantiles=noise
+    )
     scores = problem.guide(Y).score
     return np.where(np.isinf(costs[:, derived]).any(axis=1), np.nan, scores) if len(derived) else scores
 
 
-def scores_after(problem: Problem, X: Floats, members: Ints, values: Floats) -> Floats:
-    "By person and intervention, the score once the features `members` are set to `values`."
+def scores_after(
+    problem: Problem, X: Floats, members: Ints, values: Floats, draws: Ints | None = None
+) -> Floats:
+    """By person and intervention, the score once the features `members` are set to `values`.
+
+    `draws` says, for each intervention, which version's hidden noise to use in place of the best guess.
+    """
     scores, fixed = np.empty(len(X) * len(members)), _fixed(problem, X)
     for chunk in chunks(len(scores), min(ROWS_PER_CALL, rows_in_budget(X.shape[1]))):
         person, intervention = np.divmod(np.arange(chunk.start, chunk.stop), len(members))
         acted = members.take(intervention, axis=0)
         allowed = np.where(fixed[person[:, None], acted], np.nan, values.take(intervention, axis=0))
-        scores[chunk] = _scores(problem, X, Actions(person, acted, allowed))
+        noise = None if draws is None else problem.propagator.drawn_noise(draws[intervention], 0 * person)
+        scores[chunk] = _scores(problem, X, Actions(person, acted, allowed), noise)
     return scores.reshape(len(X), len(members))
 
 
@@ -190,7 +199,13 @@ def with_stratified_main_effects(problem: Problem, X: Floats, effects: Effects) 
         np.repeat(np.arange(len(strata)), sizes),
         np.concatenate([each.values for each in strata]),
     )
-    scores = scores_after(problem.alone(), X, members[:, None], values[:, None])
+    # Where a discrete child follows, the score is a mean over its hidden noise.
+    graph = problem.propagator
+    counts = np.where(graph.reaches[:, graph.noisy].any(axis=1)[members], VERSIONS, 1)
+    starts, each = np.cumsum(counts) - counts, np.repeat(np.arange(len(members)), counts)
+    draws = 1 + np.arange(len(each)) - starts[each]
+    scores = scores_after(problem.alone(), X, members[each, None], values[each, None], draws)
+    scores = np.add.reduceat(scores, starts, axis=1) / counts
     gains = np.split((scores - own[:, None]) * problem.goal.sign(own)[:, None], np.cumsum(sizes)[:-1], axis=1)
     means, errors = np.stack(list(map(_stratified_mean, gains, strata)), axis=-1)
-    return effects._replace(c_g1=means, c_g1_se=errors, evaluations=effects.evaluations + len(values))
+    return effects._replace(c_g1=means, c_g1_se=errors, evaluations=effects.evaluations + len(each))

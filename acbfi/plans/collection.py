@@ -184,7 +184,7 @@ class Plans(Sequence[Plan]):
 
     def _caution_counts(self) -> Ints:
         results = self._labelled.results
-        return np.asarray(results.against.sum(axis=1) + results.fragile)
+        return np.asarray(results.against.sum(axis=1) + results.fragile + (results.confidence < 1))
 
     def _tally(self) -> str:
         counts = np.bincount(self._labelled.results.status, minlength=len(Status))

@@ -8,6 +8,7 @@ __all__ = ['Plan']
 # %% ../../nbs/06_plans.ipynb #e0f508d4
 import math
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._util.arrays import Floats
 from .._util.text import Name, html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
 from .labelled import LabelledResults
-from .ranges import Ranges, ranges_are_quick, ranges_of, score_alone
+from .ranges import Ranges, downstream_intervals, ranges_are_quick, ranges_of, score_alone
 from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
@@ -32,7 +33,8 @@ class Plan:
     """What one person can do to meet the goal, or why there is nothing.
 
     It comes from `Explainer.prescribe` or `Explainer.what_if`. A plan that was loaded or unpickled has no
-    model, so its `diagnosis`, `ranges`, `score_without_downstream` and `slack` raise a `RuntimeError`.
+    model, so its `diagnosis`, `ranges`, `intervals`, `score_without_downstream` and `slack` raise a
+    `RuntimeError`.
     For an invalid row they raise a `ValueError`.
     """
 
@@ -46,7 +48,7 @@ class Plan:
         """What is known. The first three are successes.
 
         - `"optimal"`: valid, and proved to have the least cost plus charges of all allowed plans. Under the
-          safeguards, that is of those that forgive an overshoot, if any does.
+          safeguards, that is of those that forgive an overshoot and hold in every version of the graph, if any does.
         - `"found"`: valid, with no proof that it is the cheapest.
         - `"already_met"`: the row meets the whole goal as it is.
         - `"infeasible"`: proved that no allowed plan of up to `max_levers` levers meets the goal.
@@ -83,6 +85,35 @@ class Plan:
             self._results.after[0], self._results.changed[0] & ~self._results.acted[0]
         )
 
+    @cached_property
+    def intervals(self) -> dict[Name, Any]:
+        """Each downstream feature's `(low, high)` over the graph's versions, or its labels if it is unordered.
+
+        That is about a 90% interval for the doubt in the fitted graph. It includes features that only some
+        versions move.
+        """
+        problem, x, actions = self._with_model("intervals")
+        schema = self._labelled.schema
+        return {
+            schema.names[j]: type(span)(map(schema.columns[j].value, span))
+            for j, span in downstream_intervals(problem, x, actions).items()
+        }
+
+    @cached_property
+    def confidence(self) -> float:
+        """The share of the graph's 20 versions in which the plan holds. NaN if there is no plan.
+
+        It is 1 for a plan that reaches no fitted mechanism. Only a plan made under the safeguards stores it.
+        """
+        if not np.isnan(stored := float(self._results.confidence[0])) or np.isnan(self.cost):
+            return stored
+        if self._labelled.settings.safeguards or not self.actions:
+            return float(self.success)
+        problem, x, actions = self._with_model("confidence")
+        return float(
+            assess(replace(problem, tolerance=0.0, doubts=True), x[None], actions[None]).confidence[0]
+        )
+
     @property
     def counterfactual(self) -> pd.DataFrame:
         "The row afterwards in the background's columns, exactly as the model scored them."
@@ -102,8 +133,8 @@ class Plan:
     def bound(self) -> float:
         """A proved lower limit on any plan's `cost`, plus the lever penalty for each action, plus `surcharge`.
 
-        It is this plan's own if that is optimal, and 0 if none is known. It speaks of the plans that forgive an
-        overshoot, if this one does.
+        It is this plan's own if that is optimal, and 0 if none is known. It speaks of the plans that keep the
+        safeguards, if this one does.
         """
         return float(self._results.bound[0])
 
@@ -164,15 +195,16 @@ class Plan:
 
     @property
     def consequences(self) -> list[str]:
-        "One sentence for each downstream change."
-        wording = PlanWording(self._labelled)
+        "One sentence for each downstream change, with its interval unless the plan is a stored one."
+        wording, intervals = PlanWording(self._labelled), self._known_intervals()
         return [
-            f"This is expected to move {effect_phrase(wording.words, each)}." for each in wording.downstream
+            f"This is expected to move {effect_phrase(wording.words, each, intervals.get(each.feature))}."
+            for each in wording.downstream
         ]
 
     @property
     def cautions(self) -> list[str]:
-        "A sentence for each safeguard that the plan doesn't keep: a lever's trend, or room to overshoot."
+        "A sentence for each safeguard that the plan doesn't keep: a trend, room to overshoot, or the graph's versions."
         return PlanWording(self._labelled).cautions
 
     @property
@@ -232,6 +264,9 @@ class Plan:
             rooms[name] = Room(span, actions[j] != x[j] and not beyond.any(), self._ranges.proved)
         return rooms
 
+    def _known_intervals(self) -> dict[Name, Any]:
+        return self.intervals if self._problem is not None and self.downstream else {}
+
     def _promised_rooms(self) -> dict[Name, Room]:
         "The rooms, if there is a tolerance and the model is at hand. The default one isn't worth a long wait."
         settings = self._labelled.settings
@@ -248,7 +283,10 @@ class Plan:
 
     def _repr_html_(self) -> str:
         wording, rooms = PlanWording(self._labelled), self._promised_rooms()
-        verdict, table = wording.verdict(wording.room_notes(rooms, in_table=True)), wording.table(rooms)
+        verdict, table = (
+            wording.verdict(wording.room_notes(rooms, in_table=True)),
+            wording.table(rooms, self._known_intervals()),
+        )
         return html(f"[{self.status}] {verdict}", *([table] if len(table) else []))
 
     def __eq__(self, other: object) -> bool:

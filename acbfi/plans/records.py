@@ -412,6 +412,7 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
     }
     if labelled.settings.safeguards:
         fields["surcharge"] = results.surcharge.tolist()
+        fields["confidence"] = _stored(_amounts("confidence"), results.confidence)
         fields["cautions"] = [
             {"trend": list(compress(columns, against)), "overshoot": fragile}
             for against, fragile in zip(results.against.tolist(), results.fragile.tolist(), strict=True)
@@ -493,10 +494,13 @@ def _new_values(records: list[Any], kind: str, columns: dict[str, Column]) -> Fl
 
 
 def _read_safeguards(records: list[Any], columns: dict[str, Column], results: ResultArrays) -> None:
-    "Fill in each record's surcharge and cautions."
+    "Fill in each record's surcharge, confidence and cautions."
     results.surcharge[:] = _values(_amounts("surcharge"), [record["surcharge"] for record in records])
     if not (results.surcharge >= 0).all():
         raise ValueError("'surcharge' must be a number of at least 0.")
+    results.confidence[:] = _values(_amounts("confidence"), [record.get("confidence") for record in records])
+    if (np.abs(results.confidence - 0.5) > 0.5).any():
+        raise ValueError("'confidence' must be a share from 0 to 1.")
     cautions, places = _field(records, "cautions", dict), {key: j for j, key in enumerate(columns)}
     results.fragile[:] = _field(cautions, "overshoot", bool)
     for i, keys in enumerate(_field(cautions, "trend", list)):

@@ -98,10 +98,26 @@ def _against_the_trend(words: Words, change: Change) -> str:
     )
 
 
-def effect_phrase(words: Words, change: Change) -> str:
-    '"monthly payment from $664 to $485".'
+def _in_doubt(confidence: float) -> str:
+    return (
+        "This plan depends on side effects that the data leave in doubt: it works in "
+        f"{confidence:.0%} of the ways in which they might turn out."
+    )
+
+
+def _interval_phrase(words: Words, feature: Name, interval: Any) -> str:
+    "Nothing if it is one value, as far as its digits show."
+    values = list(dict.fromkeys(words.value(feature, value) for value in interval or ()))
+    if len(values) < 2:
+        return ""
+    return " or ".join(values) if isinstance(interval, list) else f"between {values[0]} and {values[1]}"
+
+
+def effect_phrase(words: Words, change: Change, interval: Any = None) -> str:
+    '"monthly payment from $664 to $485 (probably between $470 and $499)".'
     old, new = words.change(change.feature, change.before, change.after)
-    return f"{words.name(change.feature)} from {old} to {new}"
+    likely = _interval_phrase(words, change.feature, interval)
+    return f"{words.name(change.feature)} from {old} to {new}" + f" (probably {likely})" * bool(likely)
 
 # %% ../../nbs/internals/10_plans/03_wording.ipynb #efef1023
 _ROUNDING_DOWN = Context(prec=3, rounding=ROUND_FLOOR)  # So that a lower limit stays true
@@ -172,7 +188,8 @@ class PlanWording:
         "A sentence for each safeguard that the plan doesn't keep."
         results = self.labelled.results
         cautions = [_against_the_trend(self.words, change) for change in self._changes(results.against[0])]
-        return cautions + [_NO_ROOM] * bool(results.fragile[0])
+        cautions += [_NO_ROOM] * bool(results.fragile[0])
+        return cautions + ([_in_doubt(results.confidence[0])] if results.confidence[0] < 1 else [])
 
     @property
     def cautions_in_brief(self) -> str:
@@ -180,7 +197,8 @@ class PlanWording:
         results = self.labelled.results
         names = [self.words.name(change.feature) for change in self._changes(results.against[0])]
         phrases = [f"against the trend in {joined(names)}"] if names else []
-        return "; ".join(phrases + ["little room to overshoot"] * bool(results.fragile[0]))
+        phrases += ["little room to overshoot"] * bool(results.fragile[0])
+        return "; ".join(phrases + ["side effects in doubt"] * bool(results.confidence[0] < 1))
 
     def exact_values(self, rooms: Mapping[Name, Room]) -> str:
         '"glucose at 144": the values that the score is for, where the phrases give only their `rooms`.'
@@ -247,7 +265,7 @@ class PlanWording:
             phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")
         return " ".join([*map(sentence, phrases), self.verdict(self.room_notes(rooms))])
 
-    def table(self, rooms: Mapping[Name, Room]) -> pd.DataFrame:
+    def table(self, rooms: Mapping[Name, Room], intervals: Mapping[Name, Any]) -> pd.DataFrame:
         "Each change's kind, and its value before and after."
         names, rows = [], []
         for kind, changes in (("action", self.actions), ("downstream", self.downstream)):
@@ -256,6 +274,8 @@ class PlanWording:
                 row = {"kind": kind, "before": old, "after": new}
                 if change.feature in rooms:
                     row["room"] = _within(self.words, change, rooms[change.feature])
+                if likely := _interval_phrase(self.words, change.feature, intervals.get(change.feature)):
+                    row["probably"] = likely
                 names.append(self.words.name(change.feature))
                 rows.append(row)
         return pd.DataFrame(rows, names)
