@@ -7,7 +7,7 @@ __all__ = ['NO_LEVELS', 'NO_LINE', 'Mechanism', 'Bend', 'Design', 'width_of', 'd
            'with_logs', 'Product', 'MultinomialLogit', 'Formula', 'Custom']
 
 # %% ../../nbs/internals/06_scm/01_forms.ipynb #ef5dcf02
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
@@ -104,9 +104,9 @@ def width_of(feature: Feature) -> int:
     return 1 if labels is None else len(labels)
 
 
-def design_of(features: Features, parents: list[int], X: Floats) -> Design:
-    "The design for `parents`, centred on the complete rows `X`."
-    labels = [_labels_of(features.each[j]) for j in parents]
+def design_of(features: Features, parents: list[int], X: Floats, as_numbers: Collection[int] = ()) -> Design:
+    "The design for `parents`, centred on the complete rows `X`. A flag is two labels, unless it is in `as_numbers`."
+    labels = [None if j in as_numbers else _labels_of(features.each[j]) for j in parents]
     return Design(
         parents, [_expand(X[:, j], own).mean(axis=0) for j, own in zip(parents, labels, strict=True)], labels
     )

@@ -66,7 +66,9 @@ class ToFit:
 
 
 def _has_numbers(feature: Feature) -> bool:
-    return isinstance(feature.column, Numbers) and feature.kind != "category"
+    if isinstance(feature.column, Numbers):
+        return feature.kind != "category"
+    return list(feature.column.labels) == [False, True]
 
 
 def _check_effects(features: Features, child: int, known: ToFit) -> None:
@@ -90,7 +92,7 @@ def _check_effects(features: Features, child: int, known: ToFit) -> None:
 def _with_stated_sizes(features: Features, child: int, design: Design, X: Floats, known: ToFit) -> Linear:
     "A mechanism that has the stated sizes, and is yet to be fitted."
     amounts, growth = (
-        Line(design_of(features, list(sizes), X), weights(np.array(list(sizes.values()))))
+        Line(design_of(features, list(sizes), X, sizes), weights(np.array(list(sizes.values()))))
         for sizes, weights in ((known.sizes("amount"), np.asarray), (known.sizes("percent"), np.log1p))
     )
     if np.abs(growth(X)).max() > _MOST_GROWTH:
@@ -131,7 +133,9 @@ def _fit_product(features: Features, line: Design, X: Floats, y: Floats) -> Prod
     ):  # more than rounding explains
         return None
     X, y = X[y > 0], y[y > 0]
-    design = replace(design_of(features, line.parents, logs := with_logs(X, logged)), signs=line.signs)
+    design = replace(
+        design_of(features, line.parents, logs := with_logs(X, logged), line.signs), signs=line.signs
+    )
     fitted = Product(design, NO_LEVELS, False, *LeastSquares(design, logs, np.log(y)).fit(), logged)
     # Rounding blurs the logarithms of small values, so an identity is looked for at the nearest whole powers.
     whole = replace(fitted, weights=np.rint(fitted.weights), intercept=0.0)
@@ -439,7 +443,7 @@ def fit_mechanism(features: Features, X: Floats, child: int, parents: list[int],
         _check_effects(features, child, given)
         signs = given.sizes("sign")
         fitted = [j for j in parents if j in signs or j not in given.effects]
-        design = replace(design_of(features, fitted, X), signs=signs)
+        design = replace(design_of(features, fitted, X, signs), signs=signs)
         if _is_discrete(feature):
             mechanism = _fit_levels(features, child, design, X, given.form)
         else:
