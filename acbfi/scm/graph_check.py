@@ -375,7 +375,7 @@ class GraphCheck:
             ]
             if (self.mechanisms["fit"] < -0.05).any():
                 parts.append(
-                    "Below 0, the data disagrees with the mechanism. Expect that of a stated effect whose edge is confounded."
+                    "Below 0, the data disagrees. Expect that where an effect is stated for a confounded edge."
                 )
             parts += self._about_shapes()
         if len(self.independences):
