@@ -62,6 +62,9 @@ class Explainer:
     threshold
         The least probability of `desired`, between 0 and 1. Without it, the goal is the model's own
         predicted label.
+    horizon
+        For a survival model, a time within its follow-up, in the units of its durations. The score is the
+        chance of the event by then, and `desired` an interval such as `(None, 0.1)`.
     max_levers
         The most actions in a plan, at least 1.
     lever_penalty
@@ -115,6 +118,7 @@ class Explainer:
         *,
         desired: Any,
         threshold: float | None = None,
+        horizon: float | None = None,
         max_levers: int = 3,
         lever_penalty: float = 0.5,
         random_state: int = 0,
@@ -135,7 +139,7 @@ class Explainer:
             [model, *challengers],
             background,
             self.domain,
-            goal_of(desired, threshold),
+            goal_of(desired, threshold, horizon),
             max_levers,
             lever_penalty,
             random_state,

@@ -164,6 +164,8 @@ class Aim(Protocol):
     def threshold(self) -> float | None: ...
     @property
     def is_probability(self) -> bool: ...
+    @property
+    def horizon(self) -> float | None: ...
 
 
 _UNLABELLED = Label()
@@ -240,6 +242,8 @@ class Words:
         label = self._score_label(goal)
         if label.name:
             return label.name
+        if goal.horizon is not None:
+            return f"the chance of {'no' if label.complement else 'the'} event by time {goal.horizon:g}"
         if goal.numeric:
             return "the risk" if label.complement else "the model's output"
         measure = "score for" if not goal.is_probability else "risk of" if label.complement else "chance of"

@@ -26,6 +26,7 @@ class Goal:
     desired: Any  # A label, a frozenset of several, or `(low, high)` with `None` for an open end
     threshold: float | None = None
     is_probability: bool = field(default=True, compare=False)  # Of a label's score. It depends on the model
+    horizon: float | None = None  # For a survival model
 
     @property
     def numeric(self) -> bool:
@@ -78,9 +79,10 @@ class Goal:
     def objection(self, threshold: Any) -> str:
         "What is wrong with `threshold`, or nothing."
         number = isinstance(threshold, Real) and not isinstance(threshold, bool) and math.isfinite(threshold)
-        if number and (self.numeric or 0 < threshold <= 1):
+        any_number = self.numeric and self.horizon is None
+        if number and (any_number or 0 < threshold <= 1):
             return ""
-        kind = "a finite number" if self.numeric else "a probability above 0 and at most 1"
+        kind = "a finite number" if any_number else "a probability above 0 and at most 1"
         return f"threshold must be {kind}, not {plain(threshold)!r:.80}."
 
     def sign(self, scores: Floats) -> Floats:
@@ -120,8 +122,23 @@ def _labels(desired: Any) -> Any:
     return labels if len(labels) > 1 else next(iter(labels))
 
 
-def goal_of(desired: Any, threshold: Any = None) -> Goal:
+def _at_horizon(goal: Goal, horizon: Any) -> Goal:
+    if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 0 < float(horizon) < math.inf:
+        raise ValueError(
+            f"horizon must be a time above 0, in the units of the model's durations, not {horizon!r}."
+        )
+    if not goal.numeric or not all(end is None or 0 <= end <= 1 for end in goal.desired):
+        raise ValueError(
+            "With a horizon, the score is the chance of the event by then, so desired must be an interval of "
+            f"chances, such as (None, 0.1); got {goal.desired!r}."
+        )
+    return Goal(goal.desired, horizon=float(horizon))
+
+
+def goal_of(desired: Any, threshold: Any = None, horizon: Any = None) -> Goal:
     "Check and tidy what the user asked for."
+    if horizon is not None:
+        return _at_horizon(goal_of(desired, threshold), horizon)
     if threshold is not None and (not isinstance(threshold, Real) or not 0 < float(threshold) <= 1):
         raise ValueError(f"threshold must be a probability above 0 and at most 1, not {threshold!r}.")
     if not isinstance(desired, tuple | list):

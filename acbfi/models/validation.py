@@ -23,7 +23,14 @@ from .._util.checks import unknown
 from .._util.text import Name, listing, plain
 from .adapters import Adapter, OutlierDetector, Unlabelled
 from .goal import Goal, goal_of
-from .introspection import composite_of, has_replaced_method, parts_of, scores_row_by_row, unwrap
+from acbfi.models.introspection import (
+    composite_of,
+    has_replaced_method,
+    last_step_of,
+    parts_of,
+    scores_row_by_row,
+    unwrap,
+)
 from .model import NEAR_TIE, Caller, Model, read_answer
 from acbfi.models.registry import (
     NO_BACKEND,
@@ -34,6 +41,7 @@ from acbfi.models.registry import (
     is_kind,
     is_stock,
     library_of,
+    reader_of,
 )
 
 # %% ../../nbs/internals/05_models/05_validation.ipynb #04feb094
@@ -62,13 +70,19 @@ def _survival_part(model: Any, sample: pd.DataFrame) -> Any:
     return found if any(_passes_on(model, holder, sample) for holder in holders) else None
 
 
-def check_not_survival(model: Any, sample: pd.DataFrame) -> None:
+def check_not_survival(model: Any, sample: pd.DataFrame, horizon: float | None = None) -> None:
+    "Refuse a survival model or a horizon, for a `model` that has no adapter to join the two."
     if (part := _survival_part(model, sample)) is not None:
+        if horizon is None and any(backend.takes_horizon for backend in inherited_backends(part)):
+            advice = "Give Explainer a horizon, for the chance of the event by that time"
+        else:
+            advice = "Pass a function from a DataFrame to each row's chance of the event by some time, and no horizon"
         raise TypeError(
-            f"The {type(part).__name__} is a survival model, which acbfi doesn't support: what it predicts isn't a "
-            "chance. Pass a function from a DataFrame to each row's chance of the event by some time, with a goal "
-            "such as desired=(None, 0.1)."
+            f"The {type(part).__name__} is a survival model, and what it predicts isn't a chance. {advice}, with a "
+            "goal such as desired=(None, 0.1)."
         )
+    if horizon is not None:
+        raise TypeError("horizon is only for a survival model that has a survival function. Leave it out.")
 
 # %% ../../nbs/internals/05_models/05_validation.ipynb #d3dfd7e0
 _WRAP_IT = "Wrap it in a function that takes a DataFrame and gives a score for each row."
@@ -80,7 +94,7 @@ def _full_name(estimator: Any) -> str:
 
 def _is_foreign(estimator: Any, *familiar: str) -> bool:
     "Whether `estimator` has no backend, and is from none of the `familiar` packages either."
-    return backend_of(estimator) is NO_BACKEND and library_of(estimator) not in familiar
+    return reader_of(estimator) is NO_BACKEND and library_of(estimator) not in familiar
 
 
 def _unscored(estimator: Any, error: Exception) -> ValueError:
@@ -209,10 +223,12 @@ def _wants_array(caller: Caller, row: pd.DataFrame) -> bool:
 def _caller_of(
     estimator: Any, goal: Goal | None, sample: pd.DataFrame, spare: Collection[Name] = ()
 ) -> Caller:
-    check_not_survival(estimator, sample)
-    _check_fitted(estimator)
-    header = list(sample.columns)
-    adapter = _adapter_of(estimator, goal, header)
+    header, horizon = list(sample.columns), None if goal is None else goal.horizon
+    adapter: Any = last_step_of(estimator, horizon)
+    if adapter is None:
+        check_not_survival(estimator, sample, horizon)
+        _check_fitted(estimator)
+        adapter = _adapter_of(estimator, goal, header)
     own = _own_columns(adapter, header, spare)
     caller = Caller(estimator, adapter, None if own == header else own)
     fullest = sample.iloc[[sample.isna().to_numpy().sum(axis=1).argmin()]]
@@ -237,13 +253,17 @@ def _classes(adapter: Any) -> list[Any]:
 
 
 def _scoring_method(caller: Caller, class_count: int) -> str:
-    if isinstance(caller.adapter, OutlierDetector):
-        return "decision_function"
+    if isinstance(caller.adapter, Adapter):
+        return caller.adapter.scoring_method
     methods = ["predict_proba", "decision_function", "predict"]
     final = unwrap(caller.estimator)[1]
     if class_count > 2 and any(each.decisions_are_pairwise(final) for each in inherited_backends(final)):
         methods.remove("decision_function")
     return next(method for method in methods if hasattr(caller.adapter, method))
+
+
+def _advice(caller: Caller) -> str:
+    return caller.adapter.advice if isinstance(caller.adapter, Adapter) else ""
 
 
 def labels_of(estimator: Any, sample: pd.DataFrame) -> list[Any]:
@@ -260,6 +280,7 @@ def _with_goal(caller: Caller, goal: Goal) -> Model:
         raise ValueError(
             f"This model has no classes_, so desired can't be the label {goal.classes[0]!r}. For a regressor or "
             "a function that gives one number per row, give desired=(low, high), such as (0.5, None)."
+            + (f" {advice}" if (advice := _advice(caller)) else "")
         )
     if goal.numeric:
         raise ValueError(
@@ -289,7 +310,9 @@ def _with_scale(model: Model, answer: Any) -> Model:
         lack = (
             "which this model lacks" if model.output != "predict_proba" else "but this model's gives margins"
         )
-        raise ValueError(f"A threshold needs predict_proba, {lack}. Calibrate it first.")
+        raise ValueError(
+            f"A threshold needs predict_proba, {lack}. {_advice(model) or 'Calibrate it first.'}"
+        )
     return replace(model, squashed=model.output != "predict", goal=replace(model.goal, is_probability=False))
 
 # %% ../../nbs/internals/05_models/05_validation.ipynb #8da39db9

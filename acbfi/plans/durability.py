@@ -58,7 +58,7 @@ def durability(
     goal, thresholds = labelled.settings.goal, labelled.thresholds
     if desired is not None or threshold is not None:
         goal, thresholds = (
-            goal_of(goal.desired if desired is None else desired, threshold),
+            goal_of(goal.desired if desired is None else desired, threshold, goal.horizon),
             thresholds * np.nan,
         )
     counted = labelled.results.success & labelled.results.acted.any(axis=1)

@@ -207,14 +207,17 @@ def _goal_json(goal: Goal) -> dict[str, Any]:
     else:
         desired = _setting_json(goal.desired)
     score = {} if goal.is_probability else {"probability": False}
-    return {"desired": desired, "threshold": goal.threshold} | score
+    horizon = {} if goal.horizon is None else {"horizon": goal.horizon}
+    return {"desired": desired, "threshold": goal.threshold} | score | horizon
 
 
 def _read_goal(spec: dict[str, Any]) -> Goal:
     desired = spec["desired"]
     several = isinstance(desired, dict) and "any_of" in desired
     goal = goal_of(
-        set(map(decode, desired["any_of"])) if several else _read_setting(desired), spec["threshold"]
+        set(map(decode, desired["any_of"])) if several else _read_setting(desired),
+        spec["threshold"],
+        spec.get("horizon"),
     )
     return replace(goal, is_probability=bool((_VERSION_1_GOAL | spec)["probability"]))
 
@@ -306,7 +309,8 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     settings, own_goals = labelled.settings, not np.isnan(labelled.thresholds).all()
     as_risk = any(label.complement for label in settings.labels.values())
     new_cells = library or added or _keys(features) & _NEW_IN_VERSION_3
-    is_new = settings.safeguards or settings.method in IMPROVING or own_goals or as_risk or new_cells
+    new_goal = own_goals or as_risk or settings.goal.horizon
+    is_new = settings.safeguards or settings.method in IMPROVING or new_goal or new_cells
     return {
         "format": FORMAT,
         "version": VERSION if is_new else 2,

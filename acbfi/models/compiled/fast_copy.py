@@ -200,7 +200,7 @@ def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
     single = any(
         column.storage == np.float32 for column in features.schema.columns if isinstance(column, Numbers)
     )
-    outputs = read_outputs(model.estimator, Source(handed, single=single))
+    outputs = read_outputs(model.estimator, Source(handed, single=single, horizon=model.goal.horizon))
     score = _score(model, outputs)
     conditions = _conditions(model, outputs, score)
     terms = [score, total([lead for lead, _ in conditions], "min")] if model.by_label else [score]

@@ -37,6 +37,7 @@ class Source:
     stacked: "tuple[Sequence[Term], Source | None] | None" = (
         None  # Its columns are these terms, then that source's
     )
+    horizon: float | None = None  # By when a survival model's event counts
 
     def behind(self, *steps: Any) -> "Source":
         "This source followed by `steps`."

@@ -29,7 +29,7 @@ from acbfi.models.compiled.outputs import (
     total,
 )
 from ...compiled.parsed import DOUBLE, Link, NotCovered, ParsedModel, linear_model
-from ...compiled.smooth import Network, RadialBasis
+from ...compiled.smooth import Activation, Network, RadialBasis
 from ...registry import Reader
 
 # %% ../../../../nbs/internals/05_models/11_backends/10_sklearn/03_nonlinear.ipynb #5b5f517f
@@ -39,13 +39,12 @@ _LINKS = {"identity": Link(), "softmax": Link(), "logistic": Link("sigmoid"), "e
 def _perceptron(mlp: Any, source: Source) -> Outputs:
     *hidden, last = (np.asarray(weights, np.float64) for weights in mlp.coefs_)
     biases = (*(np.asarray(bias, np.float64) for bias in mlp.intercepts_[:-1]), np.zeros(1))
+    kinds = tuple(np.full(len(bias), Activation[mlp.activation.upper()]) for bias in biases[:-1])
     margins = [
         replace(
             linear_model(mlp.coefs_[0][:0, 0], base, _LINKS[mlp.out_activation_]),
             weights=None,
-            smooth=partial(
-                Network, weights=(*hidden, last[:, [unit]]), biases=biases, activation=mlp.activation
-            ),
+            smooth=partial(Network, weights=(*hidden, last[:, [unit]]), biases=biases, activations=kinds),
         )
         for unit, base in enumerate(mlp.intercepts_[-1])
     ]
