@@ -9,12 +9,13 @@ __all__ = ['Explainer']
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ._util.checks import as_tuple, check_count
+from ._util.checks import as_tuple, check_amount, check_count
 from ._util.text import Name, brief, counted, html, joined
 from .diagnosis.person import REFERENCES, Diagnosis, diagnose
 from .diagnosis.population import Population, diagnose_all
@@ -24,6 +25,7 @@ from .models.goal import goal_of
 from .models.introspection import unwrap
 from .plans.collection import Plans, labelled_results
 from .plans.labelled import with_labels
+from .plans.offers import Offers, common_actions
 from .plans.plan import Plan
 from .plans.verification import recheck
 from .problem import DEFAULT_TOLERANCE, Problem, build_problem
@@ -31,13 +33,14 @@ from .provenance import Stamp
 from .report.report import Report, load_template, report_variables, schedule_text
 from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
 from .scm.versions import VERSIONS
-from .search.acceptance import screened, try_actions
+from .search.acceptance import screened
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
 from .search.results import ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
 from .search.solve import search_of, solve
 from .search.thresholds import read_thresholds, with_threshold
+from .search.what_if import try_actions, try_on_all
 from .table.schema import Rows, read_row, read_rows
 
 if TYPE_CHECKING:
@@ -477,7 +480,7 @@ class Explainer:
         row
             One person: a Series, a one-row DataFrame or a dict, with the background's columns.
         actions
-            A dict of levers and their new values, which may be off the step grid.
+            A dict of levers and their new values, which may be off the step grid, or expressions of the row.
         threshold
             For this call, in place of the explainer's threshold or of the closed end of its interval.
 
@@ -497,6 +500,114 @@ class Explainer:
         _check_scored(results)
         settings = self._settings(problem, method="what_if")
         return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
+
+    def what_if_many(
+        self,
+        rows: pd.DataFrame,
+        actions: Mapping[Name, Any],
+        *,
+        threshold: Any = None,
+        n_jobs: int | None = None,
+        chunk_size: int | None = None,
+        progress: bool = True,
+    ) -> Plans:
+        """What follows from the same actions for every row. `Plans.summary` adds it up.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        actions
+            A dict of levers, each with a value or an expression of the row as it is, such as `"0.9 * weight"`.
+            Where an expression gives a person's own value, their lever is left alone.
+        threshold
+            As in `prescribe_many`: one number, or one per row.
+        n_jobs
+            Workers, as in joblib: `-1` for every core.
+        chunk_size
+            Rows per task. It never changes the results.
+        progress
+            Whether to show a bar once a run has taken a few seconds.
+
+        Returns
+        -------
+        Plans
+            In the order of `rows`, each as `what_if` gives it. Someone whose limits or rules don't allow all the
+            actions takes none: their cost is NaN, and their `message` says why. A row that can't be read has the
+            status `"invalid_row"`.
+
+        Raises
+        ------
+        ValueError
+            If a column is missing, the thresholds don't match the rows, an action isn't on a lever, or an
+            expression can't be read.
+        """
+        read = read_rows(self._problem.schema, rows)
+        problem = self._problem.with_schema(read.schema)
+        read, thresholds = read_thresholds(problem, read, threshold)
+        results = try_on_all(problem, read, actions, thresholds, n_jobs, chunk_size, progress)
+        settings = self._settings(problem, method="what_if")
+        return Plans(
+            with_labels(results, read.schema, read.index, settings, problem, thresholds=thresholds), problem
+        )
+
+    def common_actions(
+        self,
+        rows: pd.DataFrame,
+        n: int = 3,
+        budget: float | None = None,
+        *,
+        threshold: Any = None,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Offers:
+        """A few offers, the same for everybody, that take the most people to the goal, and then at the least cost.
+
+        An offer has up to `max_levers` actions, each a shift or a value. A shift stops at the lever's bounds. Under
+        the safeguards, an offer never goes against a trend, and is chosen for the people whom it would still serve
+        if they overshot it, and over the graph's versions. There is no proof that no offers are better.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        n
+            The most offers, at least 1.
+        budget
+            The most that an offer may cost a person whom it serves. Without one, the offers go as far as the
+            hardest cases need.
+        threshold
+            As in `prescribe_many`: one number, or one per row.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+        n_jobs
+            Threads, as in joblib.
+        progress
+            Whether to show a bar once a run has taken a few seconds.
+
+        Returns
+        -------
+        Offers
+            The offers, and each person's plan as the model scored it.
+
+        Raises
+        ------
+        ValueError
+            If `n` or `budget` is out of range, or as in `prescribe_many`.
+        """
+        n, budget = (
+            check_count("n", n),
+            None if budget in (None, math.inf) else check_amount("budget", budget),
+        )
+        read = read_rows(self._problem.schema, rows)
+        problem, settings = self._problem_for_advice(read, None, exclude, levers)
+        read, thresholds = read_thresholds(problem, read, threshold)
+        settings = replace(settings, method="common_actions", budget=budget)
+        return common_actions(problem, settings, read, thresholds, n, n_jobs, progress)
 
     def verify(self, plans: Plan | Plans, *, threshold: Any = None) -> pd.DataFrame:
         """Whether each plan holds under this explainer's models, graph, limits and goal, and what has changed.

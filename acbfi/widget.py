@@ -24,9 +24,10 @@ from .plans.labelled import with_labels
 from .plans.wording import PlanWording
 from .problem import Problem
 from .report.score_chart import Picture, score_picture
-from .search.acceptance import Assessment, assess, flag_safeguards, try_actions
+from .search.acceptance import Assessment, assess, flag_safeguards
 from .search.results import Settings, Status
 from .search.solve import solve
+from .search.what_if import try_actions
 
 # %% ../nbs/internals/12_report/03_widget.ipynb #f07b1fdf
 _MOST_CHOICES = 250  # On each side of the person's value

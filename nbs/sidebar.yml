@@ -48,6 +48,8 @@ website:
             contents: internals/09_search/11_exact/*.ipynb
           - section: The general search
             contents: internals/09_search/12_local_search/*.ipynb
+          - section: The search for offers
+            contents: internals/09_search/16_offers/*.ipynb
           - section: Plans
             contents: internals/10_plans/*.ipynb
           - section: Schedules

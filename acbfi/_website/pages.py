@@ -30,6 +30,7 @@ def fold_label(source: str) -> str:
 
 # %% ../../nbs/internals/17_website/01_pages.ipynb #53614a73
 PLOT_DESCRIPTIONS = {
+    "offers": "For each offer, how many people it works for, and how many are left with none.",
     "audit": "By group, the share with a plan, the share proved to have none, and the cost.",
     "boundary": "A map of the score over two levers, with the decision boundary, the person and the plan.",
     "causal_graph": "The causal graph, with an arrow from each cause to its effect.",

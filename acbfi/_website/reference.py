@@ -27,6 +27,7 @@ from ..widget import Exploration
 RESULTS = [
     acbfi.Plan,
     acbfi.Plans,
+    acbfi.Offers,
     acbfi.Diagnosis,
     acbfi.Population,
     acbfi.Schedule,

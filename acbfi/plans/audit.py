@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from .._util.checks import unknown
-from .._util.text import brief, html, listing
+from .._util.text import brief, listing
 from ..domain.labels import Words
 from .labelled import LabelledResults
-from ..search.results import Status
+from .summary import Outcomes, WordedTable, change_words, signed_with_interval
+from ..search.results import ResultArrays, Status
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/05_audit.ipynb #763de441
@@ -62,13 +64,12 @@ _CONFIDENCE = 0.95
 
 
 def _wilson(with_plan: pd.Series, people: pd.Series) -> pd.DataFrame:
-    "The `low` and `high` ends of each group's interval, or NaN for a group of nobody."
-    from scipy.stats import binomtest
-
-    counts = list(zip(with_plan.tolist(), people.tolist(), strict=True))
-    intervals = {(k, n): binomtest(k, n).proportion_ci(_CONFIDENCE, "wilson") for k, n in set(counts) if n}
-    ends = [tuple(intervals.get(pair, (np.nan, np.nan))) for pair in counts]
-    return pd.DataFrame(ends, people.index, ["low", "high"], dtype=float)
+    "The `low` and `high` ends of each group's interval, or NaN for a group of nobody. A count may be an expected one."
+    squared, failures = ndtri((1 + _CONFIDENCE) / 2) ** 2, people - with_plan
+    margin = np.sqrt(squared * (with_plan * failures / people + squared / 4))
+    low, high = ((with_plan + squared / 2 + sign * margin) / (people + squared) for sign in (-1, 1))
+    ends = pd.DataFrame({"low": low.where(with_plan > 0, 0), "high": high.where(failures > 0, 1)})
+    return ends.where(people > 0)
 
 # %% ../../nbs/internals/10_plans/05_audit.ipynb #fe88b04c
 def _least_ratio(a: Any, a_low: Any, b: Any, b_high: Any) -> Any:
@@ -106,6 +107,8 @@ _SHOWN = {  # Each column's heading and format
     "with_plan_ratio": ("share ÷ reference", ".2f"),
     "proved_none": ("share proved to have none", ".0%"),
     "undecided": ("share undecided", ".0%"),
+    "not_open": ("share who can't take part", ".0%"),
+    "falls_short": ("share who fall short", ".0%"),
     "cost": ("mean cost", ".2f"),
     "cost_ratio": ("cost ÷ reference", ".2f"),
     "already_met": ("met already (count)", ",.0f"),
@@ -125,56 +128,82 @@ def group_name(table: pd.DataFrame, group: Any) -> str:
     return "missing" if pd.isna(group) is True else table.attrs.get("names", {}).get(group, brief(group))
 
 
-class Audit(pd.DataFrame):  # type: ignore[misc]
-    "A DataFrame that shows its columns under plain headings."
-
-    def _parts(self) -> tuple[str, pd.DataFrame]:
-        rows = [row for _, row in self.iterrows()]
-        cells = {heading: [with_interval(row, name) for row in rows] for name, (heading, _) in _SHOWN.items()}
+class Audit(WordedTable):
+    def _parts(self) -> tuple[str, pd.DataFrame] | None:
+        if not 0 < len(self) <= _MOST_GROUPS_SHOWN or list(self.columns) != self.attrs.get("columns"):
+            return None
+        rows, headings = (
+            [row for _, row in self.iterrows()],
+            {name: shown[0] for name, shown in _SHOWN.items()},
+        )
+        if "change" in self:
+            headings |= {"with_plan": "share who reach the goal"}
+        cells = {
+            heading: [with_interval(row, name) for row in rows]
+            for name, heading in headings.items()
+            if name in self
+        }
+        if "change" in self:
+            heading, factor = self.attrs["change"]
+            ends = self[["change", "change_low", "change_high"]].to_numpy()
+            cells[f"mean {heading}"] = [
+                signed_with_interval(mean, low, high, factor) for mean, low, high in ends
+            ]
         names = pd.Index([group_name(self, group) for group in self.index], name=self.attrs["by"])
         note = f"Brackets hold 95% intervals. The reference group is {self.attrs['reference']}."
         return note, pd.DataFrame(cells, names)
 
-    def _is_as_made(self) -> bool:
-        return 0 < len(self) <= _MOST_GROUPS_SHOWN and list(self.columns) == self.attrs.get("columns")
-
-    def __repr__(self) -> str:
-        if not self._is_as_made():
-            return str(super().__repr__())
-        note, table = self._parts()
-        return f"{table.T if len(table) <= 4 else table.to_string()}\n{note}"
-
-    def _repr_html_(self) -> str:
-        return html(*reversed(self._parts())) if self._is_as_made() else html(self)
+    def _text(self, table: pd.DataFrame) -> str:
+        return str(table.T if len(table) <= 4 else table.to_string())
 
 
 _MOST_GROUPS_SHOWN = 60
 
 # %% ../../nbs/internals/10_plans/05_audit.ipynb #b6940ea4
-def audit(labelled: LabelledResults, by: Any, reference: Any = None) -> pd.DataFrame:
+def _of_searches(results: ResultArrays) -> pd.DataFrame:
+    "What each person adds to their group."
+    met = results.status == Status.already_met
+    needs, has_plan = ~met & (results.status != Status.invalid_row), results.success & ~met
+    none = results.status == Status.infeasible
+    shares = {"with_plan": has_plan, "proved_none": none, "undecided": needs & ~has_plan & ~none}
+    return pd.DataFrame({"people": needs, **shares, "cost": np.where(has_plan, results.cost, np.nan)})
+
+
+def _of_programme(results: ResultArrays, outcomes: Outcomes) -> pd.DataFrame:
+    "Likewise, where the actions weren't searched for."
+    needs, is_open = ~outcomes.met_before & (results.status != Status.invalid_row), ~np.isnan(results.cost)
+    reaches = needs * outcomes.met.mean(axis=0)
+    shares = {"with_plan": reaches, "not_open": needs & ~is_open, "falls_short": (needs & is_open) - reaches}
+    means = {
+        "cost": np.where(needs & results.acted.any(axis=1), results.cost, np.nan),
+        "change": np.where(needs, outcomes.change.mean(axis=0), np.nan),
+    }
+    return pd.DataFrame({"people": needs, **shares, **means})
+
+
+def audit(
+    labelled: LabelledResults, by: Any, reference: Any = None, outcomes: Outcomes | None = None
+) -> pd.DataFrame:
     "One row per group."
     from scipy.stats import t
 
     results = labelled.results
-    flags = {status.name: results.status == status for status in Status}
-    cost = np.where(flags["optimal"] | flags["found"], results.cost, np.nan)
-    grouped = pd.DataFrame(flags | {"cost": cost}).groupby(_groups(labelled, by), dropna=False, observed=True)
-    counts, mean = grouped.sum(), grouped["cost"].mean()
-    with_plan = counts["optimal"] + counts["found"]
-    people = with_plan + counts["infeasible"] + counts["not_found"]
-    interval = _wilson(with_plan, people)
-    margin = t.ppf((1 + _CONFIDENCE) / 2, with_plan - 1) * grouped["cost"].sem()
-    columns = {
-        "people": people,
-        "with_plan": with_plan / people,
-        "with_plan_low": interval["low"],
-        "with_plan_high": interval["high"],
-        "proved_none": counts["infeasible"] / people,
-        "undecided": counts["not_found"] / people,
-        "cost": mean,
-        "cost_low": (mean - margin).clip(lower=0),
-        "cost_high": mean + margin,
-    }
+    each = _of_searches(results) if outcomes is None else _of_programme(results, outcomes)
+    invalid = results.status == Status.invalid_row
+    each = each.assign(already_met=~each["people"] & ~invalid, invalid_row=invalid)
+    grouped = each.groupby(_groups(labelled, by), dropna=False, observed=True)
+    counts = grouped.sum()
+    people, interval = counts["people"], _wilson(counts["with_plan"], counts["people"])
+    columns = {"people": people, "with_plan": counts["with_plan"] / people}
+    columns |= {"with_plan_low": interval["low"], "with_plan_high": interval["high"]}
+    columns |= {name: counts[name] / people for name in each.columns[2:4]}
+    for name in each.columns.intersection(["cost", "change"]):
+        mean, margin = (
+            grouped[name].mean(),
+            t.ppf((1 + _CONFIDENCE) / 2, grouped[name].count() - 1) * grouped[name].sem(),
+        )
+        columns |= {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
+    columns["cost_low"] = columns["cost_low"].clip(lower=0)
     table = pd.DataFrame(columns | {name: counts[name] for name in ("already_met", "invalid_row")})
     position, words, feature = (
         _reference_position(people, reference),
@@ -183,7 +212,11 @@ def audit(labelled: LabelledResults, by: Any, reference: Any = None) -> pd.DataF
     )
     table = Audit(table.assign(**_ratios(table, "with_plan", position), **_ratios(table, "cost", position)))
     names = {group: words.value(feature, group, exact=True) for group in table.index.dropna()}
-    table.attrs = {"by": words.name(feature), "columns": list(table.columns)}
+    table.attrs = {
+        "by": words.name(feature),
+        "columns": list(table.columns),
+        "change": change_words(labelled),
+    }
     if feature in words.labels:
         table.attrs["names"] = names
     if position is not None:

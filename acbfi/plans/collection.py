@@ -20,6 +20,7 @@ from .audit import audit
 from .labelled import LabelledResults
 from .plan import Plan
 from .records import read_records, write_records
+from .summary import Outcomes, outcomes_of, summary
 from .wording import PlanWording
 from ..problem import Problem
 from ..search.results import Status
@@ -29,12 +30,13 @@ from ..table.columns import Numbers
 class Plans(Sequence[Plan]):
     """A sequence with one `Plan` per person, in the order of the rows.
 
-    It comes from `Explainer.prescribe_many`, `Explainer.alternatives` or `Plans.load`. Index it by position
+    It comes from a batch call such as `Explainer.prescribe_many`, or from `Plans.load`. Index it by position
     for a `Plan`, or with a slice or a mask for another `Plans`.
     """
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
         self._labelled, self._problem = labelled, problem
+        self._outcomes: Outcomes | None = None
 
     def __len__(self) -> int:
         return len(self._labelled.index)
@@ -110,6 +112,39 @@ class Plans(Sequence[Plan]):
         "Everyone's row afterwards. A person with no plan keeps their own."
         return self._labelled.schema.frame(self._labelled.results.after, self._labelled.index)
 
+    def summary(self, *, n_jobs: int | None = None, progress: bool = True) -> pd.DataFrame:
+        """Who takes part, who reaches the goal, and the mean change in the score, if everyone follows their plan.
+
+        Everyone is scored in each version of the graph. Use this for totals and means: in `to_frame`, a discrete
+        child has only its likeliest value, which can hide an effect on a minority.
+
+        Parameters
+        ----------
+        n_jobs
+            Threads, as in joblib.
+        progress
+            Whether to show a bar once a run has taken a few seconds.
+
+        Returns
+        -------
+        DataFrame
+            Each figure's `estimate`, and the `low` and `high` ends of its 95% interval over the versions. The rows:
+
+            - `people`, `invalid_row`: how many rows were read, and how many are left out.
+            - `open`, `acting`: how many can take part, and how many of them have something to do.
+            - `met_before`, `met_after`: how many meet the goal.
+            - `reached`, `lost`: how many meet it only afterwards, and only before.
+            - `change`, `change_acting`: the mean of `score_after` less `score_before`, over all `people`, and over
+              those `acting`.
+            - `cost`: the mean for those `acting`.
+
+        Raises
+        ------
+        RuntimeError
+            If the plans were loaded or unpickled, or the model has changed since they were made.
+        """
+        return summary(self._labelled, self._over_versions(n_jobs, progress))
+
     def audit(self, by: Any, *, reference: Any = None) -> pd.DataFrame:
         """For each group, the share with a plan, the cost, and their ratios to a reference, with 95% intervals.
 
@@ -135,14 +170,21 @@ class Plans(Sequence[Plan]):
             - `with_plan_ratio`, `cost_ratio`, each with `_low` and `_high`: the share and the cost over those
               of the reference group.
 
+            For `what_if_many` and `common_actions`, `with_plan` is the share who reach the goal, over the graph's
+            versions, and `cost` is the mean for those who act. `not_open` and `falls_short` take the place of
+            `proved_none` and `undecided`. `change`, `change_low` and `change_high` give the mean change in the score.
+
         Raises
         ------
         TypeError
             If `by` is several columns.
         ValueError
             If `by` names no feature or doesn't match the rows, or `reference` isn't one of the groups.
+        RuntimeError
+            For those two calls, as in `summary`.
         """
-        return audit(self._labelled, by, reference)
+        is_programme = self._labelled.settings.method in ("what_if", "common_actions")
+        return audit(self._labelled, by, reference, self._over_versions() if is_programme else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one readable record per person, as JSON Lines.
@@ -182,6 +224,16 @@ class Plans(Sequence[Plan]):
         """
         return cls(read_records(path))
 
+    def _over_versions(self, n_jobs: int | None = None, progress: bool = True) -> Outcomes:
+        if self._outcomes is None:
+            if self._problem is None or self._problem.current() is not self._problem:
+                raise RuntimeError(
+                    "Averages need the model and the graph that these plans were made with, and a stored plan has "
+                    "neither. Run the call, such as explainer.what_if_many(rows, actions), with today's explainer."
+                )
+            self._outcomes = outcomes_of(self._problem, self._labelled, n_jobs, progress)
+        return self._outcomes
+
     def _caution_counts(self) -> Ints:
         results = self._labelled.results
         return np.asarray(results.against.sum(axis=1) + results.fragile + (results.confidence < 1))
@@ -191,6 +243,11 @@ class Plans(Sequence[Plan]):
         tally = joined(
             [f"{count:,} {status.name}" for status, count in zip(Status, counts, strict=True) if count]
         )
+        results = self._labelled.results
+        if self._labelled.settings.method == "what_if" and (
+            closed := np.count_nonzero(np.isnan(results.cost) & (results.status != Status.invalid_row))
+        ):
+            tally += f". {closed:,} can't take part"
         if cautioned := np.count_nonzero(self._caution_counts()):
             tally += f". {cautioned:,} {'has' if cautioned == 1 else 'have'} cautions"
         return f"{counted(len(self), 'plan')}: {tally}." if tally else "0 plans."

@@ -242,6 +242,8 @@ class PlanWording:
             return [moves, "that meets the goal", *limit]
         if status == Status.infeasible:
             return [now, self.goal_phrase, f"{no_plan} meets the goal"]
+        if settings.method == "what_if" and np.isnan(results.cost[0]):
+            return [now, self.goal_phrase, "these actions aren't open to this person"]
         if settings.method == "what_if":
             return [moves, self.goal_phrase, "this falls short of the goal"]
         return [now, self.goal_phrase, "no plan was found that meets the goal, though one may exist"]

@@ -339,12 +339,15 @@ def audit(table: pd.DataFrame, ax: Axes | None = None, *, top: int = 30) -> Axes
         f"{literal(group_name(table, group))} ({count:,.0f})" for group, count in shown["people"].items()
     ]
     ax = rows(ax, groups, 7.5)
-    share, none, places = shown["with_plan"], shown["proved_none"], range(len(shown))
+    closed, labels = "proved_none", ("has a plan", "proved to have none", "unknown")
+    if "not_open" in shown:
+        closed, labels = "not_open", ("reaches the goal", "can't take part", "falls short")
+    share, none, places = shown["with_plan"], shown[closed], range(len(shown))
     spread = np.maximum([share - shown["with_plan_low"], shown["with_plan_high"] - share], 0)
     bars = [
-        ax.barh(places, share, 0.6, xerr=spread, color=SKY, ecolor=INK, capsize=3, label="has a plan"),
-        ax.barh(places, none, 0.6, left=1 - none, color=VERMILION, label="proved to have none"),
-        ax.barh(places, 1 - none - share, 0.6, left=share, color=PALE, label="unknown"),
+        ax.barh(places, share, 0.6, xerr=spread, color=SKY, ecolor=INK, capsize=3, label=labels[0]),
+        ax.barh(places, none, 0.6, left=1 - none, color=VERMILION, label=labels[1]),
+        ax.barh(places, 1 - none - share, 0.6, left=share, color=PALE, label=labels[2]),
     ]
     margin(ax, "Cost", [with_interval(row, "cost") for _, row in shown.iterrows()])
     _shares(ax, "Share of people")
