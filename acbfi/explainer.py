@@ -36,6 +36,7 @@ from .scm.versions import VERSIONS
 from .search.acceptance import screened
 from .search.alternatives import alternatives_for
 from .search.batches import solve_all
+from .search.improvement import check_budget, for_improving, improve, tradeoff
 from .search.results import ResultArrays, Settings, Status, concatenated
 from .search.rounds import Search
 from .search.solve import search_of, solve
@@ -383,6 +384,160 @@ class Explainer:
         index = rows.index.repeat(len(results.status))
         return Plans(with_labels(results, rows.schema, index, settings, problem), problem)
 
+    def improve(
+        self,
+        row: Any,
+        budget: float | None = None,
+        *,
+        threshold: float | None = None,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Plan:
+        """The cheapest plan with the best score, whether or not it meets the goal.
+
+        "Best" is to within 0.001 of a probability, or of a numeric output's standard deviation. With
+        challengers it is the least favourable model's score, and a plan must meet any policy. Under the
+        safeguards it is the score that a plan is sure of, and no action goes against its lever's trend.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        budget
+            The most that the plan may cost. Without it, only the levers' limits hold it back.
+        threshold
+            For this call, in place of the explainer's. It decides `Plan.success`.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Plan
+            Its status is `"best"` or `"better"`, or `"infeasible"` or `"not_found"` if nothing helps.
+
+        Raises
+        ------
+        ValueError
+            If the budget is negative, the row can't be read or scored, a limit doesn't suit its feature, or
+            the domain doesn't say what can change.
+        """
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_improving(rows, "improve", budget, exclude, levers, threshold)
+        results = improve(for_improving(problem, settings.budget), rows.X)
+        _check_scored(results)
+        return Plan(with_labels(results, rows.schema, rows.index, settings, problem), problem)
+
+    def improve_many(
+        self,
+        rows: pd.DataFrame,
+        budget: float | None = None,
+        *,
+        threshold: Any = None,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+        n_jobs: int | None = None,
+        chunk_size: int | None = None,
+        progress: bool = True,
+    ) -> Plans:
+        """The best plan for every row, each the same as `improve` gives.
+
+        Parameters
+        ----------
+        rows
+            A DataFrame of people, with the background's columns.
+        budget
+            The most that each plan may cost.
+        threshold
+            As in `improve`: one number, or one per row. A Series is matched by its index.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+        n_jobs
+            Workers, as in joblib: `-1` for every core.
+        chunk_size
+            Rows per task. It never changes the results.
+        progress
+            Whether to show a bar once a run has taken a few seconds.
+
+        Returns
+        -------
+        Plans
+            In the order of `rows`. A row that can't be read has the status `"invalid_row"`.
+
+        Raises
+        ------
+        ValueError
+            If the budget is negative, a column is missing, the thresholds don't match the rows, a limit
+            doesn't suit its feature, or the domain doesn't say what can change.
+        """
+        read = read_rows(self._problem.schema, rows)
+        problem, settings = self._problem_for_improving(read, "improve", budget, exclude, levers)
+        read, thresholds = read_thresholds(problem, read, threshold)
+        results = solve_all(
+            for_improving(problem, settings.budget),
+            read,
+            None,
+            n_jobs,
+            chunk_size,
+            progress,
+            thresholds,
+            improve,
+        )
+        return Plans(
+            with_labels(results, read.schema, read.index, settings, problem, thresholds=thresholds), problem
+        )
+
+    def tradeoff(
+        self,
+        row: Any,
+        n: int = 8,
+        *,
+        budget: float | None = None,
+        threshold: float | None = None,
+        exclude: Iterable[Name] = (),
+        levers: Mapping[Name, Lever] | None = None,
+    ) -> Plans:
+        """What each further effort buys: plans along the frontier of cost and score.
+
+        Parameters
+        ----------
+        row
+            One person: a Series, a one-row DataFrame or a dict, with the background's columns.
+        n
+            The most plans to return, at least 2.
+        budget
+            The most that the last plan may cost.
+        threshold
+            For this call, in place of the explainer's. It decides `Plan.success`.
+        exclude
+            Names of levers that may not be used.
+        levers
+            A `Lever` by name, for this call only. Settings left out keep the domain's.
+
+        Returns
+        -------
+        Plans
+            Cheapest first, from doing nothing to what `improve` gives. Each is `improve`'s for some budget.
+            If nothing helps, there is only the one that says so.
+
+        Raises
+        ------
+        ValueError
+            If the budget is negative, the row can't be read or scored, a limit doesn't suit its feature, or
+            the domain doesn't say what can change.
+        """
+        if check_count("n", n) < 2:
+            raise ValueError("n must be at least 2, for doing nothing and for the best plan.")
+        rows = read_row(self._problem.schema, row)
+        problem, settings = self._problem_for_improving(rows, "tradeoff", budget, exclude, levers, threshold)
+        results = concatenated(tradeoff(for_improving(problem, settings.budget), rows.X[0], n))
+        _check_scored(results)
+        index = rows.index.repeat(len(results.status))
+        return Plans(with_labels(results, rows.schema, index, settings, problem), problem)
+
     def schedule(
         self,
         row: Any,
@@ -655,6 +810,8 @@ class Explainer:
     ) -> Report:
         """One printable page for the person: the decision, the main reasons, a plan and its alternatives.
 
+        Someone with no plan is shown how far `improve` can take them, and told that it falls short.
+
         Parameters
         ----------
         row
@@ -694,7 +851,12 @@ class Explainer:
         if periods is not None:
             schedule = self.schedule(row, periods, threshold=threshold, exclude=exclude, levers=levers)
             timing = schedule_text(problem, schedule, periods, period_name)
-        return Report(page.render(report_variables(problem, plans, timing)))
+        closest = (
+            None
+            if plans[0].success
+            else self.improve(row, threshold=threshold, exclude=exclude, levers=levers)
+        )
+        return Report(page.render(report_variables(problem, plans, timing, closest)))
 
     def explore(
         self,
@@ -799,6 +961,12 @@ class Explainer:
         method = search.name if search else "auto"
         settings = self._settings(problem, method, exclude=exclude, levers=dict(levers or {}))
         return with_threshold(problem, threshold), settings
+
+    def _problem_for_improving(
+        self, rows: Rows, method: str, budget: Any, *limits: Any
+    ) -> tuple[Problem, Settings]:
+        problem, settings = self._problem_for_advice(rows, None, *limits)
+        return problem, replace(settings, method=method, budget=check_budget(budget))
 
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]

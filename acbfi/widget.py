@@ -25,6 +25,7 @@ from .plans.wording import PlanWording
 from .problem import Problem
 from .report.score_chart import Picture, score_picture
 from .search.acceptance import Assessment, assess, flag_safeguards
+from .search.improvement import for_improving, improve
 from .search.results import Settings, Status
 from .search.solve import solve
 from .search.what_if import try_actions
@@ -102,7 +103,9 @@ def _holds(problem: Problem, x: Floats, actions: Floats) -> bool:
 
 
 def cautions_of(problem: Problem, x: Floats, actions: Floats) -> list[str]:
-    "A sentence for each safeguard that `actions`, which meet the goal, don't keep."
+    "A sentence for each safeguard that `actions` don't keep, if they meet the goal."
+    if not _holds(problem, x, actions):
+        return []
     results = try_actions(problem, x, problem.schema.values(actions, ~np.isnan(actions)))
     flag_safeguards(problem, results)
     labels = problem.features.words.labels
@@ -118,10 +121,23 @@ def cautions_of(problem: Problem, x: Floats, actions: Floats) -> list[str]:
     return PlanWording(with_labels(results, problem.schema, pd.RangeIndex(1), settings, problem)).cautions
 
 
+def _closest(problem: Problem, x: Floats, taken: Floats) -> Floats | None:
+    "The actions with the best score, if any add to those that are `taken`, whose trends are the person's affair."
+    if (trends := problem.trends) is not None:
+        free = np.where(np.isnan(taken)[:, None], trends.trends, 0)
+        problem = replace(problem, trends=replace(trends, trends=free))
+    results = improve(for_improving(problem), x[None])
+    return (
+        np.where(results.acted[0], results.after[0], taken)
+        if results.acted[0, np.isnan(taken)].any()
+        else None
+    )
+
+
 def best_from_rest(
     problem: Problem, x: Floats, actions: Floats, locked: Collection[int]
 ) -> tuple[Floats | None, str]:
-    "The cheapest actions that keep the `locked` ones of `actions`, or `None`, and a sentence about them."
+    "The cheapest actions that keep the `locked` ones of `actions`, or else the closest, or `None`; and a notice."
     taken = np.where(np.isin(np.arange(len(x)), list(locked)), actions, np.nan)
     count = np.count_nonzero(~np.isnan(taken))
     if _holds(problem, x, taken):
@@ -132,7 +148,8 @@ def best_from_rest(
             f"A plan may have {counted(problem.max_levers, 'action')}, and the locked ones leave none.",
         )
     rest = problem.limited([problem.schema.names[j] for j in locked if np.isnan(taken[j])], {})
-    results = solve(_with_required_actions(rest, taken) if count else rest, x[None], explain=False)
+    rest = _with_required_actions(rest, taken) if count else rest
+    results = solve(rest, x[None], explain=False)
     whole = np.where(results.acted[0], results.after[0], taken)
     if results.success[0] and _holds(problem, x, whole):
         proved = results.status[0] == Status.optimal and not count
@@ -141,9 +158,14 @@ def best_from_rest(
             whole,
             f"This is the cheapest plan {'' if proved else 'found '}from the unlocked levers{guarded}.",
         )
+    notice = "No plan was found from the unlocked levers."
     if results.status[0] == Status.infeasible and not count:
-        return None, "No allowed plan from the unlocked levers meets the goal."
-    return None, "No plan was found from the unlocked levers."
+        notice = "No allowed plan from the unlocked levers meets the goal."
+    if (closest := _closest(rest, x, taken)) is None:
+        return None, notice
+    if _holds(problem, x, closest):
+        return closest, "This plan from the unlocked levers meets the goal, though a cheaper one may exist."
+    return closest, f"{notice} These changes come closest, and they still fall short."
 
 # %% ../nbs/internals/12_report/03_widget.ipynb #377491b5
 _MOST_LEVERS = 200  # A browser takes many seconds to draw more

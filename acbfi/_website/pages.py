@@ -41,6 +41,7 @@ PLOT_DESCRIPTIONS = {
     "interaction_heatmap": "A heat map of the synergy or suppression in each pair of features.",
     "population": "Bars of the commonest bottlenecks, each with its strongest interaction.",
     "schedule": "The score in each period against the cut-off, with each lever's path beneath.",
+    "tradeoff": "The score against the cost, with a point for each plan on the frontier.",
     "waterfall": "A waterfall from the score before the plan to the score after it, with a step per change.",
 }
 

@@ -163,7 +163,8 @@ _MOST_GROUPS_SHOWN = 60
 def _of_searches(results: ResultArrays) -> pd.DataFrame:
     "What each person adds to their group."
     met = results.status == Status.already_met
-    needs, has_plan = ~met & (results.status != Status.invalid_row), results.success & ~met
+    needs = ~met & (results.status != Status.invalid_row)
+    has_plan = results.has(Status.optimal, Status.found) | results.has(Status.best, Status.better)
     none = results.status == Status.infeasible
     shares = {"with_plan": has_plan, "proved_none": none, "undecided": needs & ~has_plan & ~none}
     return pd.DataFrame({"people": needs, **shares, "cost": np.where(has_plan, results.cost, np.nan)})

@@ -148,6 +148,8 @@ class Plans(Sequence[Plan]):
     def audit(self, by: Any, *, reference: Any = None) -> pd.DataFrame:
         """For each group, the share with a plan, the cost, and their ratios to a reference, with 95% intervals.
 
+        From `Explainer.improve_many`, any plan that helps counts, whether or not it meets the goal.
+
         Parameters
         ----------
         by

@@ -24,7 +24,7 @@ from .records import write_records
 from .wording import PlanWording, Room, effect_phrase, room_phrase
 from ..problem import Problem
 from ..search.acceptance import assess
-from ..search.results import Status
+from ..search.results import IMPROVING, Status
 from ..search.thresholds import with_threshold
 from ..table.schema import Rows
 
@@ -32,10 +32,9 @@ from ..table.schema import Rows
 class Plan:
     """What one person can do to meet the goal, or why there is nothing.
 
-    It comes from `Explainer.prescribe` or `Explainer.what_if`. A plan that was loaded or unpickled has no
-    model, so its `diagnosis`, `ranges`, `intervals`, `score_without_downstream` and `slack` raise a
-    `RuntimeError`.
-    For an invalid row they raise a `ValueError`.
+    It comes from `Explainer.prescribe`, `Explainer.improve` or `Explainer.what_if`. A plan that was loaded or
+    unpickled has no model, so its `diagnosis`, `ranges`, `intervals`, `score_without_downstream` and `slack`
+    raise a `RuntimeError`. For an invalid row they raise a `ValueError`.
     """
 
     def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
@@ -54,6 +53,13 @@ class Plan:
         - `"infeasible"`: proved that no allowed plan of up to `max_levers` levers meets the goal.
         - `"not_found"`: no proof either way, or a `what_if` that falls short.
         - `"invalid_row"`: only in a batch. This row couldn't be read, and `message` says why.
+
+        From `improve` and `tradeoff` it speaks of the score, and only `success` says whether the goal is met.
+
+        - `"best"`: proved to be the cheapest plan with the best score within the budget.
+        - `"better"`: it improves the score, with no proof that nothing does better.
+        - `"infeasible"`: proved that no allowed plan within the budget improves the score.
+        - `"not_found"`: none was found that does, or this is the start of a `tradeoff`, which has no actions.
         """
         return Status(self._results.status[0]).name
 
@@ -134,7 +140,7 @@ class Plan:
         """A proved lower limit on any plan's `cost`, plus the lever penalty for each action, plus `surcharge`.
 
         It is this plan's own if that is optimal, and 0 if none is known. It speaks of the plans that keep the
-        safeguards, if this one does.
+        safeguards, if this one does. From `improve`, it speaks of the plans that score as well.
         """
         return float(self._results.bound[0])
 
@@ -270,7 +276,12 @@ class Plan:
     def _promised_rooms(self) -> dict[Name, Room]:
         "The rooms, if there is a tolerance and the model is at hand. The default one isn't worth a long wait."
         settings = self._labelled.settings
-        if not settings.tolerance or self._problem is None or not self.actions:
+        if (
+            not settings.tolerance
+            or settings.method in IMPROVING
+            or self._problem is None
+            or not self.actions
+        ):
             return {}
         return self._rooms() if not settings.gives_way or self._has_quick_ranges else {}
 

@@ -21,7 +21,7 @@ from .._util.arrays import Flags
 from .._util.text import Name, brief, counted, joined, sentence
 from ..domain.labels import Words
 from .labelled import LabelledResults
-from ..search.results import Status
+from ..search.results import IMPROVING, Status
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/03_wording.ipynb #94202e2d
@@ -220,17 +220,50 @@ class PlanWording:
         notes = [f"these figures are for {values}"] if values else []
         return notes + ["other values were spot-checked, so the room isn't proved"] * tried
 
+    @property
+    def _moves(self) -> str:
+        results = self.labelled.results
+        change = self.score_change(results.score_before[0], results.score_after[0])
+        return f"{change}, at a cost of {brief(float(results.cost[0]), 3)}"
+
+    @property
+    def _no_plan(self) -> str:
+        return f"no allowed plan of up to {counted(self.labelled.settings.max_levers, 'action')}"
+
+    def _improvement_phrases(self) -> list[str]:
+        results, settings = self.labelled.results, self.labelled.settings
+        status, acts = Status(results.status[0]), bool(results.acted.any())
+        phrases = [self._moves if acts else self.score_is(results.score_before[0])]
+        if results.success[0]:
+            phrases.append("that meets the goal" if acts else "the goal is met already")
+        else:
+            phrases += [self.goal_phrase, "this falls short of the goal"]
+        if not acts and not np.isnan(results.cost[0]):  # the start of a frontier
+            return phrases
+        within = "" if settings.budget is None else f" for a cost of at most {brief(settings.budget)}"
+        within = " for the same cost or less" if settings.method == "tradeoff" and acts else within
+        if status not in (Status.best, Status.infeasible):
+            return [*phrases, f"no plan was found that does better{within}, though one may exist"]
+        kept = [
+            *["keeps the safeguards"] * settings.safeguards,
+            *["allows for the tolerance"] * bool(settings.tolerance and not settings.gives_way),
+            *["meets the policy"] * bool(settings.policy),
+        ]
+        which = f" that {joined(kept)}" if kept else ""
+        by = ", by the least favourable model" if settings.challengers else ""
+        return [*phrases, f"{self._no_plan}{which} does better{within}{by}"]
+
     def _verdict_phrases(self) -> list[str]:
         results, settings = self.labelled.results, self.labelled.settings
         status = Status(results.status[0])
         if status == Status.invalid_row:
             return []
+        if settings.method in IMPROVING:
+            return self._improvement_phrases()
         now = self.score_is(results.score_before[0])
         if status == Status.already_met:
             return [f"the goal is met already: {now}"]
-        cost = brief(float(results.cost[0]), 3)
-        moves = f"{self.score_change(results.score_before[0], results.score_after[0])}, at a cost of {cost}"
-        no_plan = f"no allowed plan of up to {counted(settings.max_levers, 'action')}"
+        moves, no_plan = self._moves, self._no_plan
         if status == Status.optimal:
             return [moves, f"{no_plan} is cheaper{self.penalty_clause}"]
         if status == Status.found:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['decomposition', 'cbfi_shares', 'interaction_graph', 'interaction_heatmap', 'population', 'audit', 'offers',
-           'causal_graph', 'graph_check', 'waterfall', 'boundary', 'schedule']
+           'causal_graph', 'graph_check', 'waterfall', 'boundary', 'tradeoff', 'schedule']
 
 # %% ../../nbs/reference/02_plots.ipynb #8ccdc4f4
 from acbfi.plots.effects import (
@@ -16,7 +16,7 @@ from acbfi.plots.effects import (
     population,
 )
 from .graphs import causal_graph, graph_check
-from .plans import boundary, waterfall
+from .plans import boundary, tradeoff, waterfall
 from .programmes import offers
 from .schedules import schedule
 
@@ -33,5 +33,6 @@ _all_ = [
     graph_check,
     waterfall,
     boundary,
+    tradeoff,
     schedule,
 ]

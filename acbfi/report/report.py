@@ -28,6 +28,7 @@ from ..plans.wording import PlanWording
 from ..problem import Problem
 from .score_chart import score_needed, score_picture
 from ..schedule.schedule import Schedule
+from ..search.infeasibility import shortfall
 
 # %% ../../nbs/internals/12_report/02_report.ipynb #0ef6f98e
 _MOST_REASONS = 4
@@ -106,14 +107,26 @@ def schedule_text(problem: Problem, schedule: Schedule, horizon: int, period_nam
     )
 
 # %% ../../nbs/internals/12_report/02_report.ipynb #0bbabf61
+def _shows_a_gain(problem: Problem, plan: Plan) -> bool:
+    "Whether the score, as it is printed, gets nearer to the goal. Only a challenger's may have."
+    words, scores = problem.features.words, np.array([plan.score_before, plan.score_after])
+    before, after = shortfall(problem, scores)
+    return bool(after < before) and len({words.score(problem.goal, score) for score in scores}) > 1
+
+
 def report_variables(
-    problem: Problem, plans: Sequence[Plan], schedule: ScheduleText | None
+    problem: Problem, plans: Sequence[Plan], schedule: ScheduleText | None, closest: Plan | None = None
 ) -> dict[str, Any]:
-    "What a template is given, for one person's `plans`, the cheapest first."
+    "What a template is given, for one person's `plans`, the cheapest first. `closest` is from `improve`."
+    if closest is not None and closest.success:  # which a search with no proof had missed
+        plans, closest = [closest], None
     first, words, goal = plans[0], problem.features.words, problem.goal
     met = first.status == "already_met"
     advice = [_plan_text(problem, plan) for plan in plans if plan.success and not met]
     scores = {"Now": first.score_before} | ({"With the plan": first.score_after} if advice else {})
+    partway = None
+    if closest is not None and _shows_a_gain(problem, closest):
+        partway, scores["With these changes"] = _plan_text(problem, closest), closest.score_after
     return {
         "date": datetime.now(UTC).date(),
         "id": labelled_results(first).index[0],
@@ -126,6 +139,7 @@ def report_variables(
         "failed_checks": [] if met else list(first.diagnosis.failed_policies),
         "reasons": [] if met else _reasons(first.diagnosis),
         "plan": advice[0] if advice else None,
+        "closest": partway,
         "alternatives": advice[1:],
         "picture": score_picture(problem, scores),
         "schedule": schedule,

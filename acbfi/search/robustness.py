@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Box', 'FEW_POINTS', 'MANY_POINTS', 'MOST_OVERSHOOTS', 'BoxChecker', 'corners_of', 'can_prove', 'Prover',
-           'remember_refused', 'Sampler', 'overshoot_boxes', 'survives_samples', 'rows_in_versions', 'confidence_of',
-           'survives_versions', 'ties_refused_in_versions', 'all_overshoots_tried', 'survives_allowed_values',
-           'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
+           'remember_refused', 'Sampler', 'overshoot_boxes', 'spread_points', 'survives_samples', 'rows_in_versions',
+           'confidence_of', 'survives_versions', 'ties_refused_in_versions', 'all_overshoots_tried',
+           'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #343d06c4
 from collections.abc import Iterator
@@ -245,7 +245,7 @@ def overshoot_boxes(problem: Problem, X: Floats, A: Floats) -> Floats:
 FEW_POINTS, MANY_POINTS = 12, 256
 
 
-def _spread_points(problem: Problem, boxes: Floats, count: int) -> Floats:
+def spread_points(problem: Problem, boxes: Floats, count: int) -> Floats:
     "`count` plans from each box: the far corner, then other corners, then the inside."
     from scipy.stats import qmc
 
@@ -269,7 +269,7 @@ def survives_samples(problem: Problem, X: Floats, A: Floats, count: int) -> Flag
     "Which plans hold at `count` of their overshoots."
     survives = np.empty(len(A), bool)
     for part in chunks(len(A), rows_in_budget(count * A.shape[1])):
-        points = _spread_points(problem, overshoot_boxes(problem, X[part], A[part]), count)
+        points = spread_points(problem, overshoot_boxes(problem, X[part], A[part]), count)
         accepted = problem.accepts(X[part].repeat(count, axis=0), points.reshape(-1, A.shape[1]))
         survives[part] = accepted.reshape(-1, count).all(axis=1)
     return survives

@@ -18,7 +18,7 @@ from ...models.model import Verdict
 from ...scm.propagation import Actions
 from .incumbents import Incumbents
 from .neighbourhood import candidates_of, rays_of, steps_to, values_at
-from ...table.cost import change_costs, trend_charges
+from ...table.cost import change_costs, forbidden, trend_charges
 
 # %% ../../../nbs/internals/09_search/12_local_search/03_screening.ipynb #dcad516e
 _FIRST_SHARES = np.array([1, 0.45, 0.15])  # Of a ray's length
@@ -36,7 +36,7 @@ def _alone(incumbents: Incumbents, who: Ints, levers: Ints, steps: Ints) -> tupl
     trends = 0 if incumbents.trends is None else incumbents.trends[who, levers]
     charged = cost + trend_charges(problem.lever_penalty, trends, values - step_maps["now"])
     verdict, level = incumbents.judge(who, Y)
-    allowed = np.isfinite(cost)
+    allowed = np.isfinite(cost) & ~forbidden(trends, values - step_maps["now"])
     rows: Any = slice(None) if allowed.all() else allowed
     kept = Verdict(verdict.score[rows], verdict.met[rows], verdict.progress[rows])
     incumbents.record(who[rows], plans[rows], charged[rows], kept, level[rows])

@@ -1,0 +1,245 @@
+"""`improve` and `tradeoff`, against the level of every allowed plan by the real model."""
+
+import itertools
+import os
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+import test_versions
+from families import FAMILIES
+from scipy.special import expit
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from test_exactness import make_world
+from test_rules import add_rules, as_stored
+from test_safeguards import random_trends, toward
+
+from acbfi import Domain, Explainer, Label, Lever, Plans, plots
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
+
+
+def scorer(model, desired):
+    """The documented score, straight from the model; or `None` for one that has its own way of being called."""
+    if isinstance(desired, tuple):
+        known = hasattr(model, "get_params")
+        return (lambda rows: np.ravel(model.predict(rows)).astype(float)) if known else None
+    if not hasattr(model, "classes_"):
+        return None
+    wanted = np.isin(model.classes_, list(desired) if isinstance(desired, set) else [desired])
+    if hasattr(model, "predict_proba"):
+        return lambda rows: np.asarray(model.predict_proba(rows), float)[:, wanted].sum(axis=1)
+
+    def squashed_lead(rows):
+        margins = model.decision_function(rows)
+        margins = np.column_stack([0 * margins, margins]) if margins.ndim == 1 else margins
+        return expit(margins[:, wanted].max(axis=1) - margins[:, ~wanted].max(axis=1))
+
+    return squashed_lead if hasattr(model, "decision_function") else None
+
+
+def level_of(scores, desired):
+    low, high = desired if isinstance(desired, tuple) else (0, None)
+    ends = [scores - low] * (low is not None) + ([] if high is None else [high - scores])
+    return np.min(ends + [0 * scores] * (len(ends) == 2), axis=0)
+
+
+def precision_of(explainer):
+    return 1e-3 * (explainer._problem.models[0].spread if explainer._problem.goal.numeric else 1)
+
+
+def affordable(world, row, plans, trends, budget):
+    """Each plan's row and cost, which is infinite if it is over the budget or goes against a trend."""
+    rows, cost = world.play(row, plans)
+    binding = {name: (way, "clear") for name, (way, clarity) in trends.items() if clarity != "unclear"}
+    against = world.play(row, plans, binding, 1)[1] > cost
+    return rows, np.where(against | (cost > (np.inf if budget is None else budget + 1e-9)), np.inf, cost)
+
+
+def check(answer, plans, levels, cost, penalty, precision, mends=False):
+    """`levels` is minus infinity for a plan that isn't allowed, but for the first, which is doing nothing."""
+    own, levels = levels[0], np.where(np.isfinite(cost), levels, -np.inf)
+    best, rounding = levels[1:].max(initial=-np.inf), precision / 100
+    if not answer.actions:
+        assert answer.status == "infeasible" and best < own + precision * (not mends) + rounding
+        return None
+    chosen = plans.index(
+        {name: int(value) if name == "tenure" else value for name, value in answer.actions.items()}
+    )
+    assert answer.status == "best" and levels[chosen] >= best - precision - rounding
+    assert mends or levels[chosen] > own
+    objective = cost + penalty * np.array(list(map(len, plans)))
+    assert objective[chosen] <= objective[1:][levels[1:] >= levels[chosen] + 1e-12].min(initial=np.inf) + 1e-7
+    assert objective[chosen] <= objective[1:][levels[1:] == levels[chosen]].min() + 1e-7
+    assert answer.cost == pytest.approx(cost[chosen]) and answer.surcharge == 0
+    return chosen
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
+    rng = np.random.default_rng([seed, 261, *family.encode()])
+    categories = rng.random() < 0.5
+    world, domain, y = make_world(rng, categories)
+    domain, policy = add_rules(rng, world, domain)
+    X = as_stored(world.X)
+    model, goal, meets = FAMILIES[family](rng, X, y, ["job", "grade"] if categories else [])
+    penalty, budget = float(rng.choice([0, 0.2, 0.5])), [None, 0.0, 1.0, 2.5, 4.0][rng.integers(5)]
+    explainer = Explainer(
+        model, X, domain, **goal, max_levers=2, lever_penalty=penalty, policy=policy, tolerance=0
+    )
+    ordered = [name for name in world.allowed if name not in ("job", "tenure")]
+    patched, own = random_trends(rng, explainer, ordered, 1)
+    # The versions have a test of their own, below.
+    with patched, patch("acbfi.problem.Problem.safeguarded", lambda problem, _: problem.with_trends()):
+        answers = explainer.improve_many(X.head(3), budget)
+    score = scorer(model, goal["desired"])
+    for i, answer in enumerate(answers):
+        row = world.X.iloc[[i]]
+        if score is None or not explainer._problem.goal.is_probability and hasattr(model, "predict_proba"):
+            assert answer.status in ("best", "infeasible")
+            continue
+        sign, plans = toward(explainer, as_stored(row)), world.plans(row, 2)
+        trends = {name: (sign * way, clarity) for name, (way, clarity) in own(row).items()}
+        rows, cost = affordable(world, row, plans, trends, budget)
+        passes, levels = world.passes_policy(row, rows), level_of(score(as_stored(rows)), goal["desired"])
+        met = meets(as_stored(rows)) & passes
+        mends = not passes[0] and meets(as_stored(row))[0]
+        chosen = check(
+            answer, plans, levels, np.where(passes, cost, np.inf), penalty, precision_of(explainer), mends
+        )
+        assert answer.success == met[chosen or 0]
+        if "threshold" in goal or isinstance(goal["desired"], tuple):  # nobody just misses a goal in reach
+            assert answer.success == (met & np.isfinite(cost)).any()
+
+
+def worst_overshoots(world, row, plans, level, tolerance, only_allowed):
+    top = test_versions.TOP
+    left = world.play(row, [{"a": plan["a"]} if "a" in plan else {} for plan in plans])[0]
+    tried, owners = [], []
+    for k, plan in enumerate(plans):
+        spans = []
+        for name, value in plan.items():
+            way = np.sign(value - (left.b[k] if name == "b" else row[name].item())) * (name != "dose")
+            further = np.clip(value + way * np.arange(int(tolerance * world.scale(name)) + 1), 0, top)
+            spans.append([v for v in set(further) if v == value or not (only_allowed and v % 3)])
+        own = [dict(zip(plan, values, strict=True)) for values in itertools.product(*spans)]
+        tried, owners = tried + own, owners + [k] * len(own)
+    rows, cost = world.play(row, tried)
+    return pd.Series(np.where(np.isfinite(cost), level(rows), -np.inf)).groupby(owners).min().to_numpy()
+
+
+@pytest.mark.parametrize("seed", range(10 * SEEDS))
+def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
+    rng, world, models, domain, goal, meets = test_versions.make_case(seed)
+    scores, opaque, budget = (
+        [scorer(model, goal) for model in models],
+        seed % 3 == 2,
+        [None, 2.0, 4.0][rng.integers(3)],
+    )
+    desired = goal if isinstance(goal, tuple) or not opaque else (0.5, None)
+    first, *others = scores if opaque else models
+    explainer = Explainer(first, world.X, domain, desired=desired, challengers=others, max_levers=2)
+    patched, own = random_trends(rng, explainer, world.allowed, 12)
+    with patched:
+        answers = explainer.improve_many(world.X.head(2), budget)
+
+    def level(rows):
+        return np.min([level_of(score(rows), desired) for score in scores], axis=0)
+
+    versions = [test_versions.in_version(world, explainer, version) for version in range(20)]
+    for i, answer in enumerate(answers):
+        row = world.X.iloc[[i]]
+        plans, sign = world.plans(row, 2), toward(explainer, row)
+        trends = {name: (sign * way, clarity) for name, (way, clarity) in own(row).items()}
+        rows, cost = affordable(versions[0], row, plans, trends, budget)
+        played, costs = zip(*(version.play(row, plans) for version in versions), strict=True)
+        in_versions = np.where(np.isfinite(costs), level(pd.concat(played)).reshape(20, -1), -np.inf)
+        levels = np.minimum(
+            worst_overshoots(versions[0], row, plans, level, 0.25, opaque), in_versions.min(axis=0)
+        )
+        chosen = check(answer, plans, levels, cost, 0.5, precision_of(explainer))
+        assert opaque or answer.success == meets(rows)[chosen or 0]
+
+
+RNG = np.random.default_rng(0)
+X = pd.DataFrame(RNG.integers(0, 40, (500, 3)), columns=[*"abc"])
+Y = ((X - 20) @ [0.1, -0.08, 0.04] + RNG.logistic(size=500) > 0) * 1
+ROW = {"a": 5, "b": 35, "c": 10}
+DOMAIN = Domain(
+    immutable=[],
+    levers=dict.fromkeys("abc", Lever(max_change=8)),
+    labels={Label.SCORE: Label("your risk", format=".0%", complement=True)},
+)
+
+
+@pytest.fixture(scope="module")
+def explainer():
+    return Explainer(LogisticRegression().fit(X, Y), X, DOMAIN, desired=1, threshold=0.6)
+
+
+def test_a_batch_gives_what_each_row_gets_and_a_bad_row_spoils_only_itself(tmp_path):
+    model = RandomForestClassifier(20, min_samples_leaf=5, random_state=0).fit(X, Y)
+    explainer, rows = Explainer(model, X, DOMAIN, desired=1), X.iloc[[0, 1, 2, 3, 4, 0]].astype(object)
+    rows.iloc[2, 0], thresholds = "many", [0.3, 0.5, 0.5, 0.9, np.nan, 0.99]
+    plans = explainer.improve_many(rows, 1.5, threshold=thresholds, n_jobs=2, chunk_size=2)
+    assert plans == explainer.improve_many(rows, 1.5, threshold=thresholds)
+    assert [plan.status == "invalid_row" for plan in plans] == [False, False, True, False, True, False]
+    for i in (0, 1, 3, 5):
+        assert plans[i] == explainer.improve(X.loc[[rows.index[i]]], 1.5, threshold=thresholds[i])
+        assert plans[i].success == (plans[i].score_after >= thresholds[i])
+    plans.save(tmp_path / "plans.jsonl")
+    loaded = Plans.load(tmp_path / "plans.jsonl")
+    assert loaded == plans and loaded[5].message == plans[5].message
+    assert explainer.verify(loaded).holds.tolist() == [plan.success for plan in plans]
+
+
+def test_the_message_says_what_is_proved_and_that_it_falls_short(explainer):
+    plan = explainer.improve(ROW, budget=1)
+    assert (
+        "falls short of the goal" in plan.message and "does better for a cost of at most 1." in plan.message
+    )
+    nothing = explainer.improve({"a": 39, "b": 0, "c": 39})
+    assert (nothing.status, nothing.success) == ("infeasible", True) and "met already" in nothing.message
+
+
+def test_a_search_that_runs_out_of_work_claims_nothing(explainer):
+    proved = explainer.improve(ROW, budget=1)
+    with patch("acbfi.search.exact.proof.WORK_LIMIT", 1):
+        plan = explainer.improve(ROW, budget=1)
+    assert plan.status == "better" and "may exist" in plan.message and plan.cost <= 1
+    assert plan.score_after == pytest.approx(proved.score_after, abs=0.01)
+
+
+def test_the_frontier_runs_from_nothing_to_the_best(explainer):
+    plans, best = explainer.tradeoff(ROW, 6), explainer.improve(ROW)
+    table = plans.to_frame()
+    assert len(plans) == 6 and table.cost.iloc[0] == 0 and plans[-1].actions == best.actions
+    assert (table[["cost", "score_after"]].diff().dropna() > 0).all(axis=None)
+    for plan in plans[1:]:
+        assert plan.score_after >= explainer.improve(ROW, plan.cost).score_after - 1e-3
+    assert len(explainer.tradeoff(ROW, 2)) == 2 and len(explainer.tradeoff(ROW, budget=0)) == 1
+    assert plots.tradeoff(plans).yaxis_inverted() and plots.tradeoff(explainer.tradeoff(ROW, budget=0))
+    with pytest.raises(TypeError, match="tradeoff"):
+        plots.tradeoff(explainer.alternatives(ROW))
+
+
+def test_someone_with_no_plan_is_shown_how_far_they_can_get(explainer):
+    best, page, widget = explainer.improve(ROW), explainer.report(ROW).html, explainer.explore(ROW)
+    assert explainer.prescribe(ROW).status == "infeasible"
+    assert all(each in page for each in best.instructions) and "would still not meet" in page
+    widget.best.click()
+    assert widget.actions == best.actions and "fall short" in widget.notice.value
+    widget.controls["a"].value, widget.locks["a"].value = 3, True  # against the trend, but their own choice
+    widget.best.click()
+    assert widget.actions == best.actions | {"a": 3}
+
+
+@pytest.mark.parametrize("budget", [-1, np.nan, "2", True, [1, 2]])
+def test_a_bad_budget_is_refused(explainer, budget):
+    for call in (explainer.improve, explainer.tradeoff):
+        with pytest.raises(ValueError, match="budget must be"):
+            call(ROW, budget=budget)
