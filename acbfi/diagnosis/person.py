@@ -160,7 +160,8 @@ class Diagnosis:
 
     def _interaction_sentence(self) -> list[str]:
         "A sentence on the strongest pair, if any pair interacts."
-        one, other, interaction = strongest_pair(self.pairs, self.words)
+        taken = self._reasons.taken  # a treatment only overlaps with the input that it moves
+        one, other, interaction = strongest_pair(self.pairs * np.outer(taken, taken), self.words)
         noise = noise_level(self.score, self.effects["c_g1"])
         if abs(interaction) <= noise or self.failed_policies and self.model_accepts:
             return []

@@ -98,6 +98,7 @@ class Reasons:
     accepted: Flags  # By the model alone
     main_effects: Floats
     directions: Floats
+    taken: Flags  # The features that the model takes
 
     @cached_property
     def _failures(self) -> list[tuple[Policy, Flags, dict[int, Floats]]]:
@@ -189,9 +190,9 @@ def reasons_of(
     value_of = tuple(column.value for column in problem.schema.columns)
     descendants = problem.propagator.descendants
     # What the model doesn't take is no reason for its decision, though it may move what is.
-    effects = np.where(problem.models[0].takes(problem.schema), main_effects, 0)
+    effects = np.where(taken := problem.models[0].takes(problem.schema), main_effects, 0)
     return Reasons(
-        problem.features, value_of, policies, descendants, X, scores, accepted, effects, directions
+        problem.features, value_of, policies, descendants, X, scores, accepted, effects, directions, taken
     )
 
 

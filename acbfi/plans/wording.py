@@ -100,7 +100,7 @@ def _against_the_trend(words: Words, change: Change) -> str:
 
 def _in_doubt(confidence: float) -> str:
     return (
-        "This plan depends on side effects that the data leave in doubt: it works in "
+        "This plan counts on knock-on changes that the data leave in doubt: it works in "
         f"{confidence:.0%} of the ways in which they might turn out."
     )
 
@@ -198,7 +198,7 @@ class PlanWording:
         names = [self.words.name(change.feature) for change in self._changes(results.against[0])]
         phrases = [f"against the trend in {joined(names)}"] if names else []
         phrases += ["little room to overshoot"] * bool(results.fragile[0])
-        return "; ".join(phrases + ["side effects in doubt"] * bool(results.confidence[0] < 1))
+        return "; ".join(phrases + ["knock-on changes in doubt"] * bool(results.confidence[0] < 1))
 
     def exact_values(self, rooms: Mapping[Name, Room]) -> str:
         '"glucose at 144": the values that the score is for, where the phrases give only their `rooms`.'
