@@ -13,8 +13,10 @@ from optbinning import BinningProcess
 from sklearn import preprocessing as sk
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA, IncrementalPCA, TruncatedSVD
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBRegressor
@@ -176,11 +178,77 @@ def test_the_copy_is_the_model_wherever_it_claims_to_be(name, final):
     copy, problem = copy_in(explainer), explainer._problem
     X = wide_rows(explainer, copy)
     known = copy.knows(problem.schema, X)
+    known &= ~np.isnan(copy.judge(X).score)  # as for the logarithm of zero
     assert known.all() if name in EVERYWHERE else known.sum() > 100
     assert copy.knows(problem.schema, problem.sample).all()
     assert_same(explainer, copy, X[known])
     if name in EVERYWHERE:
         copy.coverages[0].check_reach(problem.features, {0: CONTINUOUS, 1: CONTINUOUS}, unbounded=[0, 1])
+
+
+def logs():
+    return sk.FunctionTransformer(np.log1p)
+
+
+# These have formulas, so a linear model or a network is understood wherever the steps give a number.
+TERMS = {
+    "products": on_numbers(sk.RobustScaler(), sk.PolynomialFeatures(3), sk.StandardScaler()),
+    "products with labels": [
+        *on_numbers(sk.MinMaxScaler(), sparse_threshold=1),
+        sk.PolynomialFeatures((2, 2)),
+    ],
+    "wrapped products": engine(SklearnTransformerWrapper(sk.PolynomialFeatures(), NUMBERS)),
+    "rotated": [*on_numbers(SimpleImputer(), sparse_threshold=0), PCA(4, whiten=True)],
+    "rotated products": on_numbers(
+        IncrementalPCA(), sk.PolynomialFeatures(), TruncatedSVD(3), sk.MaxAbsScaler(clip=True)
+    ),
+    "roots, filled": on_numbers(
+        sk.FunctionTransformer(np.sqrt), SimpleImputer(), sk.StandardScaler(with_mean=False)
+    ),
+    "powers": on_numbers(sk.PowerTransformer()),
+    "box-cox": on_numbers(sk.PowerTransformer("box-cox", standardize=False)),
+    "curves of Feature-engine": engine(
+        transformation.LogCpTransformer(["pay"], C=3, base="10"),
+        transformation.YeoJohnsonTransformer(),
+        transformation.PowerTransformer(["hours"], exp=3),
+    ),
+    "splines of logs": on_numbers(logs(), sk.SplineTransformer(knots="quantile", include_bias=False)),
+    "splines with gaps": on_numbers(sk.SplineTransformer(handle_missing="zeros", sparse_output=True)),
+    **{
+        f"splines, {beyond}": on_numbers(sk.SplineTransformer(4, degree, extrapolation=beyond))
+        for beyond, degree in [("linear", 3), ("continue", 2), ("periodic", 3), ("error", 1)]
+    },
+}
+NETWORK = MLPRegressor(
+    hidden_layer_sizes=(4,), activation="tanh", solver="lbfgs", max_iter=20, random_state=0
+)
+
+
+@pytest.mark.parametrize("final", ["linear", "network"])
+@pytest.mark.parametrize("name", TERMS)
+def test_terms_are_the_steps_at_any_number(name, final):
+    explainer = explained(TERMS[name], NETWORK if final == "network" else FINALS[final])
+    copy, problem = copy_in(explainer), explainer._problem
+    copy.check_reach(problem.features, {0: CONTINUOUS, 1: CONTINUOUS}, unbounded=[0, 1])
+    X = wide_rows(explainer, copy)
+    X = X[(np.abs(X[:, :2]) < 100).all(axis=1)]
+    knots = np.linspace(DATA.pay.min(), DATA.pay.max(), 4)
+    X[:12, 0] = np.concatenate(
+        [knots, np.nextafter(knots[1:], 0), np.nextafter(knots[:-1], 99), knots[1:3] + 1e-9]
+    )
+    known = ~np.isnan(copy.judge(X).score)
+    assert copy.knows(problem.schema, X).all() and known.sum() > 100
+    assert copy.agrees(X[known], explainer.model.predict(problem.schema.frame(X[known]))).all()
+    for row in X[~known][:5]:
+        with pytest.raises(ValueError):
+            explainer.model.predict(problem.schema.frame(row[None]))
+
+
+def test_trees_follow_splines_value_by_value_but_not_products():
+    assert_cheapest(
+        explained(TERMS["splines, periodic"], FINALS["tree"], **WIDE_LEVERS), DATA[DATA.pay % 1 == 0]
+    )
+    assert "PolynomialFeatures mixes columns" in repr(explained(TERMS["products"], FINALS["tree"]))
 
 
 WIDE_LEVERS = {"pay": Lever(low=-5, high=60, step=1), "hours": Lever(low=-5, high=40, step=1)}
@@ -258,9 +326,10 @@ def test_a_follower_is_refused_where_the_steps_have_no_answer():
     reach("logs", "tree", [])
     reach("logs", "tree", [0], pay=Lever(low=0.5))
     reach("clipped", "tree", [0])
+    reach("logs", "linear", [0])
     for name, final, unbounded in [
         ("logs", "tree", [0]),
-        ("logs", "linear", []),
+        ("sparse quantiles", "linear", []),
         ("reciprocals", "tree", []),
     ]:
         with pytest.raises(NotCovered, match="'pay'"):
@@ -295,9 +364,10 @@ class Doubled(sk.StandardScaler):
         (on_numbers(Doubled()), "Doubled isn't known"),
         (engine(imputation.RandomSampleImputer(random_state=0)), "at random"),
         (engine(creation.MathFeatures(NUMBERS, "sum")), "MathFeatures isn't known"),
+        (on_numbers(sk.PolynomialFeatures(), bins()), "can't be followed behind PolynomialFeatures"),
         (
-            engine(SklearnTransformerWrapper(sk.PolynomialFeatures(), NUMBERS)),
-            "PolynomialFeatures isn't known",
+            on_numbers(make_union(PCA()).set_params(transformer_weights={"pca": 2})),
+            "a weight on a step that mixes",
         ),
         ([ce.HashingEncoder(cols=["hours", "job"], max_process=1)], "mixes columns"),
     ],

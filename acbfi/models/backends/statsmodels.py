@@ -6,13 +6,10 @@
 __all__ = ['BACKEND', 'Statsmodels']
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #46a7d21b
-import ast
-import builtins
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,8 +17,9 @@ import pandas as pd
 
 from ..._util.arrays import Floats
 from ..._util.text import Name, listing
-from ...expressions.terms import Term, constant, operation
+from ...expressions.terms import Term, constant, operation, reading
 from ..adapters import Adapter
+from .formula_libraries import formula_steps
 from acbfi.models.compiled.outputs import (
     Outputs,
     Source,
@@ -33,7 +31,8 @@ from acbfi.models.compiled.parsed import (
     NotCovered,
     linear_model,
 )
-from ..preprocessing.steps import Action, InnerStep, Route, Shape, as_pandas
+from ..preprocessing.formulas import Computed, Ingredients, numbers_at
+from ..preprocessing.steps import Action, InnerStep, as_pandas
 from ..registry import Backend, is_kind, library_of
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #3d031d74
@@ -118,92 +117,19 @@ def _adapter(results: Any, header: list[Name]) -> _ResultsAdapter:
     return _ResultsAdapter(results, (), tuple(names), width, constant)
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #b0464a8a
-# These treat each row on its own, once the formula has been fitted. So do NumPy's universal functions.
-_BY_ROW = {"C", "I", "Q", "center", "standardize", "scale", "bs", "cr", "cc", "abs", "int", "float"}
-_BY_ROW |= {"Treatment", "Sum", "Helmert", "Poly", "Diff", "clip", "where", "round"}
-
-
-@dataclass(frozen=True, eq=False)
-class _Design(InnerStep):
-    "A step that makes the design matrix."
-
-    matrix_of: Callable[[Any], Floats]
-    column_actions: list[Action]
-
-    def actions(self, route: Route, width: int) -> list[Action]:
-        return self.column_actions
-
-    def transform(self, data: Any) -> Floats:
-        matrix = self.matrix_of(data)
-        if len(matrix) != len(data) or np.isnan(matrix).any():
-            raise ValueError("A row has a gap.")
-        return matrix
-
-
-def _formula_matrix(results: Any, data: Any) -> Floats:
-    from patsy import PatsyError  # type: ignore[import-untyped,unused-ignore]
-
-    try:
-        return np.asarray(results._transform_predict_exog(data)[0], np.float64)
-    except PatsyError as error:  # such as a level that it never saw
-        raise ValueError(str(error)) from error
-
-
-def _is_by_row(name: str, value: Any) -> bool:
-    if isinstance(value, np.ufunc):
-        return value.signature is None and getattr(np, value.__name__, None) is value
-    home = str(getattr(value, "__module__", "")).partition(".")[0]
-    return (
-        value is np or isinstance(value, Real) or name in _BY_ROW and home in ("numpy", "patsy", "builtins")
-    )
-
-
-def _columns_read(code: str, namespace: Any, header: list[Any]) -> set[int]:
-    parts = list(ast.walk(ast.parse(code, mode="eval")))
-    names = {part.id for part in parts if isinstance(part, ast.Name)}
-    meanings = {name: namespace.get(name, getattr(builtins, name, None)) for name in names - set(header)}
-    known = all(_is_by_row(name, value) for name, value in meanings.items())
-    for part in parts:
-        if isinstance(part, ast.Attribute):
-            known &= meanings.get(ast.unparse(part.value)) is np
-            known &= _is_by_row(part.attr, getattr(np, part.attr, None))
-    if not known or any(isinstance(part, ast.Subscript) for part in parts):
-        raise NotCovered(f"the formula's {code} isn't known to treat each row on its own")
-    if "Q" in names:
-        names |= {
-            part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)
-        }
-    return {place for place, name in enumerate(header) if name in names}
-
-
-def _formula_design(results: Any, header: list[Any]) -> _Design:
-    data = results.model.data
-    layout = getattr(data, "model_spec", None) or data.design_info
-    if library_of(layout) != "patsy":
-        raise NotCovered("the formula wasn't built by patsy")
-    actions = []
-    for term, span in layout.term_slices.items():
-        read: set[int] = set()
-        for factor in term.factors:
-            read |= _columns_read(
-                factor.code, layout.factor_infos[factor].state["eval_env"].namespace, header
-            )
-        if len(read) > 1:
-            raise NotCovered(f"the formula's {term.name()} mixes columns")
-        bare = term.name() in header and layout.factor_infos[term.factors[0]].type == "numerical"
-        action = Action(read.pop(), Shape.SAME if bare else Shape.UNKNOWN) if read else Action(None)
-        actions += [action] * (span.stop - span.start)
-    return _Design(partial(_formula_matrix, results), actions)
-
-
-def _design(results: Any, handed: Any) -> _Design:
-    header = list(as_pandas(handed).columns)
+def _design(results: Any, handed: Any) -> tuple[InnerStep, InnerStep]:
+    "The steps that make the design matrix."
     if _has_formula(results):
-        return _formula_design(results, header)
-    adapter, actions = _adapter(results, header), [Action(place) for place in range(len(header))]
-    if adapter.constant is not None:
-        actions.insert(adapter.constant[0], Action(None))
-    return _Design(adapter.design, actions)
+        data = results.model.data
+        return formula_steps(getattr(data, "model_spec", None) or data.design_info, handed)
+    header = list(as_pandas(handed).columns)
+    places = range(len(header))
+    columns = list(map(reading, places))
+    if (added := _adapter(results, header).constant) is not None:
+        columns.insert(added[0], constant(added[1]))
+    return Ingredients([partial(numbers_at, place) for place in places], list(map(Action, places))), Computed(
+        columns
+    )
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #3fc517a1
 _NORMAL_REACH, _NORMAL_POINTS = 8.0, 16_001
@@ -273,7 +199,7 @@ def _results(results: Any, source: Source) -> Outputs:
     weights = np.asarray(results.params)
     if name.startswith("NegativeBinomial"):  # its dispersion comes last
         weights = weights[: len(weights) - model.k_extra]
-    margin = source.behind(_design(results, source.handed)).margin(linear_model(weights, 0.0))
+    margin = source.behind(*_design(results, source.handed)).margin(linear_model(weights, 0.0))
     mean = _mean(link, margin)
     return replace(two_classes(mean, DOUBLE), prediction=mean)
 

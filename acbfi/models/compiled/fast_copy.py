@@ -18,6 +18,7 @@ from ..._util.arrays import Flags, Floats
 from ...expressions.programs import Programs, bounds, compile_terms, values
 from ...expressions.terms import Term, constant, operation, reading
 from ..backends import read_outputs
+from .curves import rewrite_with_terms
 from .cut_offs import CutOffs, cut_offs_of
 from .margins import Margin, Requirement
 from acbfi.models.compiled.outputs import (
@@ -38,7 +39,8 @@ from acbfi.models.compiled.parsed import (
 from .requirements import before_calibration, requirement_of
 from .rewriting import Coverage, changed_rows, rewrite_all
 from .smooth import column_inputs
-from ..model import Model, Verdict
+from ..equations import Equation, read_equation
+from ..model import Model, Verdict, judge_rows
 from ..preprocessing.pipeline import preprocessing_of
 from ..registry import backend_of
 from ...table.columns import Numbers
@@ -182,16 +184,36 @@ def _rewritten(
     margins: dict[Part, Margin] = {}
     coverages = []
     for group in groups.values():
-        source, parsed = group[0].source, [part.parsed for part in group]
+        source = group[0].source
         preprocessing = preprocessing_of(model, list(source.transformers), source.estimator)
+        lineages = preprocessing.lineages(features.schema, sample[0])
+        computed = any(lineage.computed for lineage in lineages)
+        # Trees only ask which side of a cut a column is on, which its shape tells.
+        if by_terms := [
+            part for part in group if computed and (part.parsed.smooth or part.parsed.weights is not None)
+        ]:
+            own, covered = rewrite_with_terms(
+                [part.parsed for part in by_terms], preprocessing, features, sample, lineages
+            )
+            margins.update(zip(by_terms, own, strict=True))
+            coverages += covered
+        if not (group := [part for part in group if part not in margins]):
+            continue
+        parsed = [part.parsed for part in group]
         if parsed[0].smooth is None:
-            own, coverage = rewrite_all(parsed, preprocessing, features, sample)
+            own, coverage = rewrite_all(parsed, preprocessing, features, sample, lineages)
         else:
-            inputs, coverage = column_inputs(preprocessing, features, sample)
+            inputs, coverage = column_inputs(preprocessing, features, sample, lineages)
             own = [_smooth_margin(one, inputs, features, sample) for one in parsed]
         margins.update(zip(group, own, strict=True))
         coverages.append(coverage)
     return margins, coverages
+
+
+def _read(model: Model, source: Source) -> Outputs:
+    if isinstance(model.adapter, Equation):
+        return read_equation(model.adapter, source)
+    return read_outputs(model.estimator, source)
 
 
 def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
@@ -200,7 +222,7 @@ def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
     single = any(
         column.storage == np.float32 for column in features.schema.columns if isinstance(column, Numbers)
     )
-    outputs = read_outputs(model.estimator, Source(handed, single=single, horizon=model.goal.horizon))
+    outputs = _read(model, Source(handed, single=single, horizon=model.goal.horizon))
     score = _score(model, outputs)
     conditions = _conditions(model, outputs, score)
     terms = [score, total([lead for lead, _ in conditions], "min")] if model.by_label else [score]
@@ -217,11 +239,21 @@ def _build(model: Model, features: Features, sample: Floats) -> FastCopy:
     return FastCopy(model, requirements, inputs, programs, coverages, cut_offs)
 
 # %% ../../../nbs/internals/05_models/09_compiled/08_fast_copy.ipynb #eb320aeb
+_REFUSED_ROWS = 8
+
+
 def _passes_spot_check(fast: FastCopy, features: Features, sample: Floats) -> bool:
     nodes = np.concatenate([key.nodes for key in fast.inputs if isinstance(key, Margin)])
     X = changed_rows(fast.coverages[0], nodes, features, sample)
     X = X[fast.knows(features.schema, X)]
-    if not len(X):
+    # Where a term has no value the model may raise an error, which takes many calls to pin down.
+    lacking = np.isnan(fast.judge(X).score)
+    X, refused = X[~lacking], X[lacking][:_REFUSED_ROWS]
+    if (
+        not len(X)
+        or len(refused)
+        and not np.isnan(judge_rows([fast.model], features.schema, refused)[0].score).all()
+    ):
         return False
     model = replace(fast.model, argmax_observed=fast.model.argmax_guaranteed)  # or `predict` itself is asked
     verdict = model.judge(features.schema.frame(X), final=False)

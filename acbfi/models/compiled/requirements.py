@@ -15,6 +15,7 @@ from scipy.special import logit
 
 from ..._util.arrays import Flags, Floats, Ints
 from ...expressions.terms import Term, constant, operation, reading
+from .curves import Curves, weighted_curves
 from .margins import LEAF, NODE, Margin, Requirement, joined_trees
 from .outputs import Part, Rounding, rounded, total
 from .parsed import DOUBLE, SINGLE
@@ -84,7 +85,7 @@ def _scaled_trees(margin: Margin, weight: float) -> tuple[Any, Ints]:
 
 
 def _merged(margins: Sequence[Margin], weights: Floats) -> Margin:
-    "The weighted sum of margins that have no smooth part, or the same hidden layers. The first weight is 1."
+    "The weighted sum of margins that have no smooth part, or the same leaves or hidden layers. The first weight is 1."
     first, smooth = margins[0], margins[0].smooth
     if len(margins) == 1:
         return first
@@ -92,7 +93,11 @@ def _merged(margins: Sequence[Margin], weights: Floats) -> Margin:
         (nodes, votes), roots = _leaf_by_leaf(margins, weights), first.roots
     else:
         (nodes, roots), votes = joined_trees(list(map(_scaled_trees, margins, weights))), False
-    if smooth is not None:
+    if isinstance(smooth, Curves):
+        smooth = weighted_curves(
+            smooth.inputs.leaves, [each.smooth.inputs.terms[0] for each in margins], weights
+        )
+    elif smooth is not None:
         last = np.tensordot(weights, [margin.smooth.weights[-1] for margin in margins], 1)
         smooth = replace(smooth, weights=(*smooth.weights[:-1], last))
     slopes, base = (
@@ -111,6 +116,8 @@ def _family(margin: Margin) -> int:
     "A key that is the same for margins that can be merged."
     if margin.smooth is None:
         return 0
+    if isinstance(margin.smooth, Curves):
+        return id(margin.smooth.inputs.leaves)
     return id(margin.smooth.biases if isinstance(margin.smooth, Network) else margin)
 
 

@@ -19,6 +19,7 @@ from .rewriting import Coverage
 from ..preprocessing.learning import mappings_of
 from ..preprocessing.mapping import ColumnMapping, Line, line_of
 from ..preprocessing.pipeline import Preprocessing
+from ..preprocessing.tracing import Lineage
 from ...table.columns import Numbers
 from ...table.feature import Feature
 from ...table.features import Features
@@ -110,7 +111,7 @@ def _input(precision: float, feature: Feature, mapping: ColumnMapping) -> Featur
 
 
 def column_inputs(
-    preprocessing: Preprocessing, features: Features, sample: Floats
+    preprocessing: Preprocessing, features: Features, sample: Floats, lineages: list[Lineage] | None = None
 ) -> tuple[ColumnInputs, Coverage]:
     "What `preprocessing` hands to its estimator. The first row of `sample` has the fewest gaps."
     dtypes = [column.storage for column in features.schema.columns if isinstance(column, Numbers)]
@@ -118,7 +119,7 @@ def column_inputs(
     precision = float(
         np.finfo(np.float32 if any(dtype == np.float32 for dtype in dtypes) else np.float64).eps
     )
-    mappings, fixed = mappings_of(preprocessing, features, sample, partial(_usable, precision))
+    mappings, fixed = mappings_of(preprocessing, features, sample, partial(_usable, precision), lineages)
     each = tuple(map(partial(_input, precision), features.each, mappings))
     return ColumnInputs(fixed, each), Coverage(preprocessing, mappings, sample[0].copy())
 

@@ -233,12 +233,13 @@ def mappings_of(
     sample: Floats,  # Background rows that the model accepts. The first has the fewest gaps
     usable: Callable[[Feature, ColumnMapping], Flags]
     | None = None,  # The pieces that the estimator can use whole
+    every: list[Lineage] | None = None,  # Of its columns, if they have been traced
 ) -> tuple[list[ColumnMapping], Floats]:
     "Each feature's mapping, and the estimator's columns for the first row."
-    every, fixed = (
-        preprocessing.lineages(features.schema, sample[0]),
-        preprocessing(features.schema, sample[:1])[0],
-    )
+    every = preprocessing.lineages(features.schema, sample[0]) if every is None else every
+    if step := next((lineage.mixed_by for lineage in every if lineage.mixed_by), ""):
+        raise NotCovered(f"the Pipeline's {step} mixes columns, which can't be followed into trees")
+    fixed = preprocessing(features.schema, sample[:1])[0]
     if len(every) != len(fixed):
         raise NotCovered("the Pipeline's columns couldn't be traced")
     owners = np.array([-1 if lineage.feature is None else lineage.feature for lineage in every])
@@ -246,7 +247,8 @@ def mappings_of(
     lineages = {j: [every[i] for i in outputs[j]] for j in outputs}
     prober, mappings = prober_of(preprocessing, features, sample, outputs), {}
     for j, feature in enumerate(features.each):
-        bare = isinstance(feature.column, Numbers) and not preprocessing.transformers
+        unread = preprocessing.leaves is not None and not len(outputs[j])
+        bare = isinstance(feature.column, Numbers) and (unread or not preprocessing.transformers)
         mappings[j] = _itself(outputs[j]) if bare else _nothing(outputs[j])
     changed = {j: lineages[j] for j in lineages if not mappings[j].unchanged}
     breakpoints = {

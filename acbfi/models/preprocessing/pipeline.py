@@ -44,6 +44,10 @@ class Preprocessing:
     model: Model
     transformers: list[Any]
     categories: list[Any] | None  # Or `None`, if the estimator takes numeric labels as numbers
+    leaves: tuple[tuple[Route, int], ...] | None = (
+        None  # Columns on the way, to give in place of the estimator's
+    )
+    strict: bool = False  # A gap among the leaves is refused
 
     def raw(self, schema: Schema, X: Floats) -> Any:
         "What the estimator is handed for the rows `X`."
@@ -53,6 +57,8 @@ class Preprocessing:
         return data
 
     def __call__(self, schema: Schema, X: Floats) -> Floats:
+        if self.leaves is not None:
+            return self._leaves(self.leaves, schema, X)
         data = as_pandas(self.raw(schema, X))
         if not isinstance(data, pd.DataFrame):
             return _dense(data)
@@ -64,6 +70,16 @@ class Preprocessing:
             else:
                 columns.append(cells.to_numpy(np.float64, na_value=np.nan))
         return np.column_stack(columns)
+
+    def _leaves(self, leaves: tuple[tuple[Route, int], ...], schema: Schema, X: Floats) -> Floats:
+        Z, by_route = np.empty((len(X), len(leaves))), dict[Route, list[int]]()
+        for k, (route, _) in enumerate(leaves):
+            by_route.setdefault(route, []).append(k)
+        for route, own in by_route.items():
+            Z[:, own] = self.on_the_way(route, schema, X, np.array([leaves[k][1] for k in own]))
+        if self.strict and np.isnan(Z).any():
+            raise ValueError("A row has a gap.")
+        return Z
 
     def on_the_way(self, route: Route, schema: Schema, X: Floats, columns: Ints) -> Floats:
         "Some numeric `columns` of what `route` makes of the rows `X`."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NETWORK', 'RADIAL', 'IDENTITY', 'RELU', 'TANH', 'LOGISTIC', 'ELU', 'SOFTPLUS', 'SILU', 'GELU', 'GELU_TANH',
-           'SmoothArrays', 'smooth_arrays', 'start_smooth', 'bound_smooth']
+           'SmoothArrays', 'smooth_arrays', 'start_smooth', 'bound_smooth', 'bound_rises']
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #cff23d95
 import math
@@ -16,15 +16,26 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._util.arrays import Floats, chunks, rows_in_budget
-from ..._util.kernels import count_upto, inner_kernel, unrolled_kernel, vector_kernel
+from ..._util.kernels import FALSE, TRUE, inner_kernel, unrolled_kernel, vector_kernel
+from ...expressions.slopes import REST, add_form
+from ...models.compiled.curves import Curves, TermInputs
 from ...models.compiled.smooth import Activation
+from acbfi.search.exact.term_bounds import (
+    WIDEST,
+    TermArrays,
+    column_range,
+    enter_box,
+    plane_of,
+    term_arrays,
+    upper,
+)
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #66f6a1e6
 NETWORK, RADIAL = range(2)
 IDENTITY, RELU, TANH, LOGISTIC, ELU, SOFTPLUS, SILU, GELU, GELU_TANH = map(int, Activation)
 _PART = np.dtype(
     [(name, "i8") for name in ("kind", "first_layer", "last_layer", "fixed", "work")]
-    + [("gamma", "f8"), ("norm", "f8")]
+    + [("gamma", "f8"), ("norm", "f8"), ("leaves", "i8"), ("sign", "f8")]
 )
 _LAYER = np.dtype([(name, "i8") for name in ("weights", "biases", "activations", "inputs", "units")])
 # Each but `width`, `count` and `straight` is a place in `numbers`.
@@ -48,6 +59,7 @@ class SmoothArrays(NamedTuple):
     layers: Any
     inputs: Any  # By part and feature
     numbers: Floats
+    terms: TermArrays
     # The rest is scratch space.
     own_columns: Floats  # By part: the estimator's columns for the person
     own_units: (
@@ -60,7 +72,9 @@ class SmoothArrays(NamedTuple):
 
     def copy(self) -> "SmoothArrays":
         scratch = ("own_columns", "own_units", "columns", "forms", "slopes", "looseness")
-        return self._replace(**{name: np.empty_like(getattr(self, name)) for name in scratch})
+        return self._replace(
+            terms=self.terms.copy(), **{name: np.empty_like(getattr(self, name)) for name in scratch}
+        )
 
 
 def _input_record(each: Any, store: Any) -> tuple[int, ...]:
@@ -78,7 +92,11 @@ def _work(part: Any, widths: list[int]) -> int:
     return sum(width * (per_unit + following // 4) for width, following in pairwise(widths))
 
 
-def smooth_arrays(smooth: Sequence[Any], features: int) -> SmoothArrays:
+_WORK_PER_OPERATION = 0.25
+
+
+def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = ()) -> SmoothArrays:
+    "`signs` says which way each part helps."
     blocks, parts, inputs, size = [np.empty(0)], [], [], 0
     layers: list[tuple[int, ...]] = []
 
@@ -88,7 +106,16 @@ def smooth_arrays(smooth: Sequence[Any], features: int) -> SmoothArrays:
         size += len(blocks[-1])
         return size - len(blocks[-1])
 
-    for part in smooth:
+    terms = term_arrays([part.inputs for part in smooth], features)
+    for p, part in enumerate(smooth):
+        has_terms = isinstance(part.inputs, TermInputs)
+        leaves = part.inputs.leaves if has_terms else part.inputs
+        own_terms = store(leaves.fixed), int(np.diff(terms.slopes.programs.starts)[p] * _WORK_PER_OPERATION)
+        rest = len(leaves.fixed) * has_terms, signs[p] if signs else 1
+        inputs += [_input_record(each, store) for each in leaves.each]
+        if isinstance(part, Curves):
+            parts.append((NETWORK, len(layers), len(layers), *own_terms, 0, 0, *rest))
+            continue
         radial = hasattr(part, "centres")
         if radial:
             own = [(part.centres.T, part.weights, np.empty(0))]
@@ -98,15 +125,16 @@ def smooth_arrays(smooth: Sequence[Any], features: int) -> SmoothArrays:
         layers += [(*map(store, arrays), *arrays[0].shape) for arrays in own]
         work = _work(part, [units for *_, units in layers[first:]])
         shape = (RADIAL, part.gamma, _norm(part)) if radial else (NETWORK, 0, 0)
-        parts.append((shape[0], first, len(layers), store(part.inputs.fixed), work, *shape[1:]))
-        inputs += [_input_record(each, store) for each in part.inputs.each]
+        parts.append((shape[0], first, len(layers), own_terms[0], own_terms[1] + work, *shape[1:], *rest))
     table = np.array(layers, _LAYER)
-    width, units = max((len(part.inputs.fixed) for part in smooth), default=0), table["units"].max(initial=0)
+    firsts = [first for _, first, last, *_ in parts if first < last]
+    width, units = table["inputs"][firsts].max(initial=0), table["units"].max(initial=0)
     return SmoothArrays(
         parts=np.array(parts, _PART),
         layers=table,
         inputs=np.array(inputs, _INPUT).reshape(len(smooth), features),
         numbers=np.concatenate(blocks).astype(np.float64),
+        terms=terms,
         own_columns=np.empty((len(smooth), width)),
         own_units=np.empty((len(smooth), units)),
         columns=np.empty(width, _COLUMN),
@@ -136,20 +164,10 @@ def _norm(machine: Any) -> float:
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #f3907128
 @inner_kernel
-def _column_range(own: Any, numbers: Floats, k: int, low: float, high: float) -> tuple[float, float, float]:
-    "The least and the most of a feature's `k`th column, and its slope if it is a line over this interval."
-    least, most = np.inf, -np.inf
-    if not np.isnan(low):
-        first = count_upto(numbers, own.values, own.values + own.count, np.nextafter(low, -np.inf))
-        for place in range(first, count_upto(numbers, first, own.values + own.count, high)):
-            value = numbers[own.table + (place - own.values) * own.width + k]
-            least, most = min(least, value), max(most, value)
-        if own.straight and (low < high or least > most):
-            slope, intercept = numbers[own.line + k], numbers[own.line + own.width + k]
-            a, b = (slope * low + intercept, slope * high + intercept) if slope else (intercept, intercept)
-            return min(least, min(a, b)), max(most, max(a, b)), slope if least > most else 0.0
-    # What isn't listed is a gap, or a new label that the steps treat as one.
-    return (least, most, 0.0) if least <= most else (numbers[own.gap + k], numbers[own.gap + k], 0.0)
+def _register(smooth: SmoothArrays, p: int, column: int) -> int:
+    "Where a column that is a term is worked out."
+    programs = smooth.terms.slopes.programs
+    return int(programs.numbers[programs.code[programs.starts[p + 1] - 1].start + column])
 
 
 @inner_kernel
@@ -159,12 +177,23 @@ def start_smooth(switch: Any, smooth: SmoothArrays, row: Floats) -> None:
         return
     numbers = smooth.numbers
     for p, part in enumerate(smooth.parts):
+        for c in range(part.leaves):
+            smooth.terms.slopes.inputs[p, :, c] = numbers[part.fixed + c]
+        if part.leaves:
+            enter_box(smooth.terms, p, smooth.inputs[p], numbers, row, row, row, TRUE)
+        if part.first_layer == part.last_layer:
+            continue
         layer, columns, units = smooth.layers[part.first_layer], smooth.own_columns[p], smooth.own_units[p]
         for c in range(layer.inputs):
-            columns[c] = numbers[part.fixed + c]
+            columns[c] = (
+                smooth.terms.slopes.at_centre[_register(smooth, p, c)].low
+                if part.leaves
+                else numbers[part.fixed + c]
+            )
+            columns[c] = 0.0 if part.leaves and np.isinf(columns[c]) else columns[c]  # it has no value
         for j, own in enumerate(smooth.inputs[p]):
-            for k in range(own.width):
-                columns[int(numbers[own.outputs + k])] = _column_range(own, numbers, k, row[j], row[j])[0]
+            for k in range(0 if part.leaves else own.width):
+                columns[int(numbers[own.outputs + k])] = column_range(own, numbers, k, row[j], row[j])[0]
         for u in range(layer.units):
             units[u] = 0.0 if part.kind == RADIAL else numbers[layer.biases + u]
         for c in range(layer.inputs):
@@ -181,7 +210,7 @@ def _changed_columns(smooth: SmoothArrays, p: int, row: Floats, lows: Floats, hi
         for k in range(own.width if lows[j] < row[j] or highs[j] > row[j] else 0):
             column, (least, most, per_unit) = (
                 smooth.columns[count],
-                _column_range(own, smooth.numbers, k, lows[j], highs[j]),
+                column_range(own, smooth.numbers, k, lows[j], highs[j]),
             )
             column.place, column.feature, column.per_unit = int(smooth.numbers[own.outputs + k]), j, per_unit
             column.offset, column.radius = (
@@ -364,7 +393,71 @@ def _bound_radial(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tu
     return value, error
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #64d08a6a
-_WIDEST = 1e100  # A box that a formula has made unbounded gets this for its bound
+@inner_kernel
+def _bound_layers(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tuple[float, float]:
+    radial = smooth.parts[p].kind == RADIAL
+    return _bound_radial(smooth, p, sign, columns) if radial else _bound_network(smooth, p, columns)
+
+
+@inner_kernel
+def _layers_over_terms(smooth: SmoothArrays, p: int, sign: float, form: Floats) -> float:
+    "Make `form` that of a plane above `sign` × the layers, and give its height at the centre."
+    slopes, count, total_radius = smooth.terms.slopes, 0, 0.0
+    for c in range(smooth.layers[smooth.parts[p].first_layer].inputs):
+        column, register = smooth.columns[count], slopes.programs.code[_register(smooth, p, c)]
+        column.place, column.radius = c, (register.high - register.low) / 2
+        column.offset = (register.low + register.high) / 2 - smooth.own_columns[p, c]
+        count, total_radius = count + (column.offset != 0 or column.radius != 0), total_radius + column.radius
+    form[:] = 0.0
+    if not total_radius < WIDEST:
+        return np.inf
+    value, error = _bound_layers(smooth, p, sign, smooth.columns[:count])
+    height = sign * value + error
+    for column in smooth.columns[:count]:
+        if column.radius == 0:
+            continue
+        place, slope = _register(smooth, p, column.place), sign * column.slope
+        centre, own = slopes.at_centre[place], slopes.forms[place]
+        if centre.low > centre.high:
+            height += abs(slope) * column.radius
+            continue
+        height += slope * (centre.low - smooth.own_columns[p, column.place] - column.offset)
+        add_form(form, own, slope, slope)
+        for k in range(1, len(form)):
+            reach = min(max(-own[k, 0], own[k, 1]) * smooth.terms.widths[k], 2 * column.radius)
+            smooth.looseness[slopes.owners[k]] += error * reach / total_radius / 2
+    return height
+
+
+@inner_kernel
+def _bound_terms(
+    smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
+) -> float:
+    part, terms, root = smooth.parts[p], smooth.terms, smooth.terms.slopes.programs.starts[p + 1] - 1
+    jumping, places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE)
+    box, centre, form = (
+        terms.slopes.programs.code[root],
+        terms.slopes.at_centre[root],
+        terms.slopes.forms[root, :places],
+    )
+    smooth.slopes[:], smooth.looseness[:] = 0.0, 0.0
+    if box.partial and sign != part.sign:
+        return WIDEST
+    if box.low > box.high:
+        return -WIDEST
+    most, height = (
+        box.high if sign > 0 else -box.low,
+        sign * centre.low if centre.low <= centre.high else np.inf,
+    )
+    if part.first_layer < part.last_layer:
+        most, height, sign = np.inf, _layers_over_terms(smooth, p, sign, form), 1.0
+    if places == 1:
+        return min(height, WIDEST)
+    if height < np.inf:
+        height += plane_of(terms, form, sign, jumping, smooth.slopes, smooth.looseness)
+    if not abs(height) < WIDEST or height > most:
+        smooth.slopes[:], height = 0.0, most
+    return min(height, WIDEST)
 
 
 @inner_kernel
@@ -374,15 +467,16 @@ def bound_smooth(
     "A plane above `sign` × part `p`: its height at the middle of the box. Its slopes go in `smooth.slopes`."
     if switch is None:
         return 0.0
+    if smooth.parts[p].leaves:
+        return _bound_terms(smooth, p, sign, row, lows, highs)
     columns, total_radius = smooth.columns[: _changed_columns(smooth, p, row, lows, highs)], 0.0
     for column in columns:
         total_radius += column.radius
-    if not total_radius < _WIDEST:
+    if not total_radius < WIDEST:
         for column in columns:
-            smooth.looseness[column.feature] = not column.radius < _WIDEST / len(columns)
-        return _WIDEST
-    radial = smooth.parts[p].kind == RADIAL
-    value, error = _bound_radial(smooth, p, sign, columns) if radial else _bound_network(smooth, p, columns)
+            smooth.looseness[column.feature] = not column.radius < WIDEST / len(columns)
+        return WIDEST
+    value, error = _bound_layers(smooth, p, sign, columns)
     height = sign * value + error
     for column in columns:
         if column.radius > 0:
@@ -391,3 +485,27 @@ def bound_smooth(
             smooth.looseness[column.feature] += uneven + error * column.radius / total_radius
             height += uneven
     return height
+
+# %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #857f71ad
+_STEEPEST = 1e12  # Beyond this, the bound would be all rounding
+
+
+@inner_kernel
+def bound_rises(switch: Any, smooth: SmoothArrays, p: int, row: Floats, lows: Floats, highs: Floats) -> None:
+    "Fill in part `p`'s `rises` in a box that holds the person, and its height, which is infinite if it has none."
+    if switch is None:
+        return
+    part, terms, root = smooth.parts[p], smooth.terms, smooth.terms.slopes.programs.starts[p + 1] - 1
+    terms.heights[p] = np.inf
+    if part.first_layer < part.last_layer:
+        return
+    places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE)[1]
+    centre, form = terms.slopes.at_centre[root], terms.slopes.forms[root]
+    bounded = centre.low <= centre.high
+    for j in range(len(row)):
+        bounded &= not (np.isnan(row[j]) and lows[j] <= highs[j])  # a gap that may be filled
+        for up, place in enumerate(terms.sides[j]):
+            terms.rises[p, j, up] = upper(form, place, part.sign) if place else 0.0
+            bounded &= abs(terms.rises[p, j, up]) < _STEEPEST
+    height = part.sign * centre.low + (upper(form, REST, part.sign) if places > 1 else 0.0)
+    terms.heights[p] = height if bounded and height < _STEEPEST else np.inf
