@@ -45,6 +45,7 @@ class World:
     rules: list = field(default_factory=list)  # Each is (text, the numbers in it that must have a value)
     policy: list = field(default_factory=list)
     min_change: dict = field(default_factory=dict)
+    fill: dict = field(default_factory=dict)  # What it costs to state a value for each lever's gap
 
     def scale(self, name):
         values = self.X[name].dropna()
@@ -63,7 +64,7 @@ class World:
 
     def options(self, name, now):
         if pd.isna(now):
-            return []
+            return list(self.allowed[name]) if name in self.fill else []
         place = self.ranks[name].index if name in self.ranks else lambda value: value
         values = [value for value in self.allowed[name] if value != now]
         if sign := self.direction.get(name):
@@ -109,23 +110,51 @@ class World:
     def holds(self, condition, old, new):
         text, numbers = condition
         defined = [evaluate(number, new, old).notna() for number in numbers]
-        read = old[[name for name in self.X if re.search(rf"\b{name}\b", text)]]
-        return np.all([evaluate(text, new, old), read.notna().all(axis=1), *defined], axis=0)
+        read = new[[name for name in self.X if re.search(rf"\b{name}\b", text)]]
+        earlier = old[re.findall(r"before\((\w+)\)", text)]
+        known = read.notna().all(axis=1) & earlier.notna().all(axis=1)
+        return np.all([evaluate(text, new, old), known, *defined], axis=0)
 
-    def allows(self, rule, old, new):
-        """Each clause holds, or failed already and is no worse, whatever the gaps hold. All `old` rows are one."""
+    def stated(self, old, new):
+        """The cells that were filled, and the derived ones that read them."""
+        stated = old.isna() & new.notna()
+        for name in self.formulas:
+            stated[name] = stated[self.parents[name]].any(axis=1)
+        return stated
+
+    def allows_with_fills(self, rule, old, new):
+        """A stated value was true before the plan too."""
+        stated, allowed = self.stated(old, new), np.ones(len(old), bool)
+        for flags, rows in stated.groupby(list(stated)).indices.items():
+            names, after = list(itertools.compress(stated, flags)), new.iloc[rows]
+            before = old.iloc[rows].assign(**after[names])
+            for name in set(names) & set(self.formulas):
+                before[name] = evaluate(self.formulas[name], before, before)
+            allowed[rows] = self.allows(rule, before, after, names)
+        return allowed
+
+    def allows(self, rule, old, new, stated=()):
+        """Each clause holds, or failed already and is no worse, whatever the gaps hold.
+
+        All `old` rows are one, but for what was `stated`. A clause that reads that, and no gap, must hold.
+        """
         text, numbers = rule
         tree = ast.parse(text.replace(" in [", " == ["), mode="eval").body
         if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
-            return np.all([self.allows((ast.unparse(part), []), old, new) for part in tree.values], axis=0)
+            return np.all(
+                [self.allows((ast.unparse(part), []), old, new, stated) for part in tree.values], axis=0
+            )
         read = [name for name in self.X if re.search(rf"(?<!before\()\b{name}\b", text)]
-        gaps = [name for name in read if old[name].isna().all()]
+        gaps = [name for name in read if new[name].isna().all()]
         fills = [
             dict(zip(gaps, each, strict=True)) for each in itertools.product([-1e3, 1e3], repeat=len(gaps))
         ]
         pairs = [(old.assign(**fill), new.assign(**fill)) for fill in fills]
         holds = np.all([self.holds(rule, before, after) for before, after in pairs], axis=0)
-        if all(self.holds(rule, before[:1], before[:1])[0] for before, _ in pairs):
+        if any(re.search(rf"\b{name}\b", text) for name in stated):
+            if not gaps:
+                return holds
+        elif all(self.holds(rule, before[:1], before[:1])[0] for before, _ in pairs):
             return holds
 
         def same(names):
@@ -159,21 +188,32 @@ class World:
         for name in [*(name for name in self.X if name not in self.parents), *self.parents]:
             now = natural = old[name]
             if name in self.parents and name not in self.immutable:
-                natural, defined = self.follow(name, old, new)
+                stated = self.stated(old, new) if self.fill else None
+                seen = (old, new) if stated is None else (old.mask(stated), new.mask(stated))
+                natural, defined = self.follow(name, *seen)
+                if name in self.formulas and stated is not None:
+                    complete = new[self.parents[name]].notna().all(axis=1)
+                    value = evaluate(self.formulas[name], new, old).where(complete)
+                    natural = value.where(stated[name], natural)
+                    defined = (value.notna() | ~complete & now.isna()).where(stated[name], defined)
                 natural, cost = natural.fillna(now), np.where(defined, cost, np.inf)
             final = pd.Series([plan.get(name, value) for plan, value in zip(plans, natural, strict=True)])
             cost += self.price(name, now, natural) + self.price(name, natural, final)
+            cost += self.fill.get(name, 0) * (now.isna() & final.notna())
             if name in trends:
                 cost += penalty * self.surcharge(name, trends[name], natural, final)
             if name in self.parents and name in self.direction:
                 cost = np.where(self.direction[name] * (final - natural) < 0, np.inf, cost)
             new[name] = final.astype(self.X[name].dtype)
         for rule in self.rules:
-            cost = np.where(self.allows(rule, old, new), cost, np.inf)
+            cost = np.where(
+                (self.allows_with_fills if self.fill else self.allows)(rule, old, new), cost, np.inf
+            )
         return new, np.asarray(cost)
 
     def passes_policy(self, row, new):
         old = row.loc[row.index.repeat(len(new))].set_axis(new.index)
+        old = old.fillna(new[list(self.fill)])
         return np.all(
             [np.ones(len(new), bool), *(self.holds(each, old, new) for each in self.policy)], axis=0
         )

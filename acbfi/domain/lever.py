@@ -44,12 +44,16 @@ class Lever:
     weight
         Multiplies the cost of a change.
     codes
-        Special codes, such as -9 for "no record", which no plan moves to or from. If left out, they are
+        Special codes, such as -9 for "no record", which count as gaps. If left out, they are
         found in the background; `[]` says that there are none.
     min_change
         The smallest move worth asking for; in ranks, for ordered categories.
     per_period
         The largest move in one period of a schedule; in ranks, for ordered categories.
+    fill
+        The cost of stating a value in place of a gap or a special code, which no plan does otherwise. The plan
+        says which true values would do, among those that `low`, `high`, `step` and `values` allow. With
+        `max_change=0`, a value can be stated but never changed.
 
     Raises
     ------
@@ -76,9 +80,20 @@ class Lever:
     codes: Sequence[Any] | None = None
     min_change: float | None = None
     per_period: float | None = None
+    fill: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("direction", "low", "high", "step", "max_change", "min_change", "weight", "per_period"):
+        for name in (
+            "direction",
+            "low",
+            "high",
+            "step",
+            "max_change",
+            "min_change",
+            "weight",
+            "per_period",
+            "fill",
+        ):
             value = plain(getattr(self, name))
             if isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple):
                 raise TypeError(
@@ -105,7 +120,7 @@ class Lever:
 
     def _check_numbers(self) -> None:
         check_amount("weight", self.weight)
-        for name in ("step", "max_change", "min_change", "per_period"):
+        for name in ("step", "max_change", "min_change", "per_period", "fill"):
             if getattr(self, name) is not None:
                 check_amount(name, getattr(self, name))
         for name in ("step", "per_period"):
@@ -146,4 +161,6 @@ def check_suits_role(name: Name, lever: Any, role: str) -> None:
     if not isinstance(lever, Lever):
         raise TypeError(f"levers[{name!r}] must be a Lever, not {lever!r}.")
     if role in _SUITED and (extra := lever.given.keys() - _SUITED[role]):
-        raise ValueError(f"{name!r} is {role}, so its Lever can't have {listing(sorted(extra))}.")
+        advice = " For a value that can be stated but not changed, make it mutable, with max_change=0."
+        advice *= "fill" in extra and role != "derived"
+        raise ValueError(f"{name!r} is {role}, so its Lever can't have {listing(sorted(extra))}.{advice}")

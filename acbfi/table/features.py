@@ -8,21 +8,22 @@ __all__ = ['Features', 'features_of']
 # %% ../../nbs/internals/04_table/11_features.ipynb #1e200eb7
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Floats
+from .._util.arrays import Flags, Floats
 from .._util.checks import as_tuple
 from .._util.text import Name, listing
-from ..domain.domain import Domain, caused
+from ..domain.domain import Domain, causal_order, caused
 from ..domain.labels import Words
 from ..domain.lever import DESCRIPTIVE, Lever, check_suits_role
 from .columns import MAX_CATEGORIES, Column, Dummies, Numbers
-from .feature import MAX_ALL_STEPS, NEED_ORDER, Feature, assumptions, code_of
+from .feature import MAX_ALL_STEPS, Feature, assumptions, code_of, needing_order
 from .limits import LIMITS, is_stuck, least_move, limits_of, reach_from, stuck_at, window
 from .profile import FEW, QUANTILES, profile_of, special_codes
 from .roles import Pins, found_dummy, roles_of, words_of
@@ -38,10 +39,15 @@ class Features:
     each: tuple[Feature, ...]
     words: Words = Words()
     ties: tuple[Tie, ...] = ()  # Those in the background that a plan could break
+    formulas: Mapping[int, list[int]] = field(
+        default_factory=dict
+    )  # Each derived column's inputs, inputs first
 
     def __post_init__(self) -> None:
         for feature in self.each:
             feature.check()
+            if feature.lever.fill is not None and feature.name in self.schema.added:
+                raise ValueError(f"{feature.name!r} starts at its first value, so it has no gap to fill.")
         if (total := sum(feature.size for feature in self.each)) > MAX_ALL_STEPS:
             largest = listing((f.name for f in sorted(self.each, key=lambda f: -f.size)), 3)
             raise ValueError(
@@ -80,9 +86,52 @@ class Features:
             cells[(cells == self.each[j].codes).any(axis=-1, keepdims=True)] = np.nan
         return X
 
+    @cached_property
+    def fillable(self) -> list[int]:
+        "The levers whose gaps a plan may fill."
+        return [j for j, feature in enumerate(self.each) if feature.fill < math.inf]
+
+    def open_gaps(self, X: Floats) -> Flags:
+        "The cells of the row or rows `X` that a plan may fill."
+        if not self.fillable:
+            return np.zeros(X.shape, bool)
+        return np.asarray(np.isnan(self.without_codes(X)) & np.isfinite(self.limits["fill"]))
+
+    def is_open_gap(self, j: int, now: float) -> bool:
+        return self.each[j].fill < math.inf and bool(np.isnan(now) or now in self.each[j].codes)
+
+    def recomputed(self, filled: Flags) -> Flags:
+        "The derived columns that read a `filled` cell of their row, directly or through others."
+        changed = filled.copy()
+        for j, inputs in self.formulas.items():
+            changed[..., j] = changed[..., inputs].any(axis=-1)
+        return np.asarray(changed & ~filled)
+
+    def gaps_after(self, X: Floats, filled: Flags) -> Flags:
+        "The cells of `X` that are still gaps or codes once those that are `filled` have values."
+        gaps, recomputed = np.isnan(self.without_codes(X)) & ~filled, self.recomputed(filled)
+        for j, inputs in self.formulas.items():
+            gaps[..., j] &= ~recomputed[..., j] | gaps[..., inputs].any(axis=-1)
+        return np.asarray(gaps)
+
+    @cached_property
+    def stated(self) -> Flags:
+        "The features that are `stated`."
+        return np.array([feature.stated for feature in self.each])
+
+    def starts(self, X: Floats) -> tuple[Floats, Floats]:
+        "The rows that the exact search starts from, and the same with special codes as gaps."
+        known = self.without_codes(X)
+        if not self.stated.any():
+            return X, known
+        filled = self.stated & [feature.role == "lever" for feature in self.each]
+        given = np.isnan(known) & ~self.gaps_after(X, filled)
+        stand_ins = [_stand_in(feature) if feature.stated else np.nan for feature in self.each]
+        return np.where(given, stand_ins, X), np.where(given, stand_ins, known)
+
     def moves(self, j: int, now: float) -> tuple[Floats, Floats]:
-        "The allowed values below `now` and those above it, nearest first."
-        a, b, c, d = window(self.limits, self.grid, j, now)
+        "The allowed values below `now` and those above it, nearest first. All count as above a gap."
+        a, b, c, d = window(self.limits, self.grid, j, np.nan if self.is_open_gap(j, now) else now)
         return self.grid[a:b][::-1], self.grid[c:d]
 
     def coarse(self, j: int, now: float, count: int = FEW) -> Floats:
@@ -134,6 +183,8 @@ class Features:
 
         With `target`, the words for `value`, it leaves out the person's own amounts, and so suits others like them.
         """
+        if self.is_open_gap(j, now):
+            return None if value == now else self._why_not(j, np.nan, value, target)
         return self._why_fixed(j, now) or (None if value == now else self._why_not(j, now, value, target))
 
     def _why_fixed(self, j: int, now: float) -> str | None:
@@ -169,7 +220,7 @@ class Features:
             reason = f"its allowed values are {listing(map(feature.column.value, feature.grid))}"
         elif not feature.bounds[0] <= value <= feature.bounds[1]:
             reason = f"its bounds are {show(feature.bounds[0])} and {show(feature.bounds[1])}"
-        elif not low <= value <= high:
+        elif not low <= value <= high and not np.isnan(now):
             reason = f"it may move at most {lever.max_change} from {start}"
         elif now - (least := least_move(self.limits, j, now)) < value < now + least:
             reason = f"it must move at least {lever.min_change} from {start}"
@@ -206,11 +257,23 @@ class Features:
             "label": [self.words.label(name).name for name in index],
             "reason_code": [self.words.label(name).code for name in index],
         }
+        if self.fillable:
+            table["fill"] = [feature.lever.fill for feature in self.each]
         if self.schema.added:
             table["starts_at"] = pd.Series(map(self.schema.added.get, index), index, object)
         return table.assign(**{name: cells for name, cells in optional.items() if any(cells)})
 
 # %% ../../nbs/internals/04_table/11_features.ipynb #7b2541c3
+def _stand_in(feature: Feature) -> float:
+    "Where a stated gap starts: a lever below all its values, and a derived column anywhere."
+    if feature.role != "lever":
+        return float(np.median(feature.profile.quantiles))
+    start = feature.grid[0] - (feature.step or 1)
+    while start in feature.codes:
+        start -= feature.step or 1
+    return float(min(start, np.nextafter(feature.grid[0], -np.inf)))
+
+
 def _with_lever(schema: Schema, feature: Feature, name: Name, lever: Lever) -> Feature:
     if feature.role == "immutable":
         raise ValueError(f"{name!r} is immutable, so it can't be given a lever.")
@@ -256,7 +319,7 @@ _MOST_CHILD_CATEGORIES = 20  # Beyond this, an encoded number that follows its p
 
 def _is_nominal(values: Floats, lever: Lever, domain: Domain, name: Name) -> bool:
     stated = [node for edge in domain.effects for node in edge]
-    if lever.given.keys() & NEED_ORDER or name in (
+    if needing_order(lever) or name in (
         *domain.mechanisms,
         *domain.formulas,
         *domain.drift,
@@ -288,6 +351,14 @@ def _feature_of(
     encoded = encoded and isinstance(column, Numbers) and not lever.step
     nominal = encoded and _is_nominal(np.unique(values), lever, domain, column.name)
     return Feature(column, role, lever, profile_of(column, values, encoded, nominal), tuple(codes), pins)
+
+
+def _formula_inputs(schema: Schema, domain: Domain) -> dict[int, list[int]]:
+    edges, inputs = domain.all_edges, dict[Name, list[int]]()
+    for parent, child in edges:
+        with suppress(ValueError):  # a column that a formula misspells is pointed at when that is bound
+            inputs.setdefault(child, []).append(schema.position(parent))
+    return {schema.position(name): inputs[name] for name in causal_order(edges) if name in domain.formulas}
 
 
 def features_of(
@@ -326,4 +397,5 @@ def features_of(
     for name, amount in domain.drift.items():
         j = schema.own_position(name)
         each[j] = replace(each[j], drift=float(amount))
-    return Features(schema, tuple(each), words_of(schema, domain), ties_of(schema, each, X, domain))
+    words, ties = words_of(schema, domain), ties_of(schema, each, X, domain)
+    return Features(schema, tuple(each), words, ties, _formula_inputs(schema, domain))

@@ -13,8 +13,9 @@ import numpy as np
 
 from .._util.arrays import Floats
 from .._util.kernels import count_upto, inner_kernel, kernel
+from ..domain.lever import Lever
 from .columns import Numbers
-from .cost import tariff_of
+from .cost import Tariff, tariff_of
 from .feature import Feature
 
 # %% ../../nbs/internals/04_table/09_limits.ipynb #6a70db22
@@ -22,7 +23,7 @@ WHOLE, SINGLE = 1, 2  # How a column rounds what it stores
 LIMITS = np.dtype(
     [
         (name, np.float64)
-        for name in ("fixed", "rate", "low", "high", "max_change", "min_change", "stuck_from")
+        for name in ("fixed", "rate", "low", "high", "max_change", "min_change", "stuck_from", "fill")
     ]
     + [(name, np.int64) for name in ("flat", "direction", "rounding", "held", "start", "stop")]
     + [(name, np.int64) for name in ("stuck_start", "stuck_stop")]
@@ -64,7 +65,7 @@ def window(limits: Any, grid: Floats, j: int, now: float) -> tuple[int, int, int
     "`a, b, c, d`: `grid[a:b]` are the moves down from `now`, and `grid[c:d]` those up."
     start, stop = limits[j].start, limits[j].stop
     if is_stuck(limits, grid, j, now):
-        return start, start, start, start
+        return start, start, start, stop if np.isnan(now) and limits[j].fill < np.inf else start
     (low, high), least = reach_from(limits, j, now), least_move(limits, j, now)
     start = count_upto(grid, start, stop, np.nextafter(low, -np.inf))
     stop = count_upto(grid, start, stop, high)
@@ -84,12 +85,16 @@ def limits_of(feature: Feature, start: int, stuck_start: int) -> tuple[float, ..
         rounding = WHOLE if column.whole else SINGLE if column.storage == np.float32 else 0
     elif feature.pins:
         stuck_from = len(column.labels)  # to leave an odd pattern of cells might change a pinned one
+    tariff = tariff_of(feature)
+    if feature.stated and lever.fill is not None:  # every value is open, for one price
+        tariff, flat, lever, stuck_from = Tariff(lever.fill, 0), True, Lever(), math.inf
     return (
-        *tariff_of(feature),
+        *tariff,
         *feature.bounds,
         math.inf if lever.max_change is None else lever.max_change,
         lever.min_change or 0,
         stuck_from,
+        feature.fill,
         flat,
         {"up": 1, "down": -1, None: 0}[lever.direction],
         rounding,

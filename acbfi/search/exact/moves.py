@@ -165,7 +165,7 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
         trend = 0.0 if arrays.is_descendant[m] else person.trends[j]
         if arrays.barred[j] or is_forbidden(trend, -1.0):
             below = down.first
-        if arrays.barred[j] or is_forbidden(trend, 1.0):
+        if arrays.barred[j] or is_forbidden(trend, 1.0) or np.isnan(person.known[j]):  # no gap is filled here
             above = up.first
         down.last, up.last, down.needed, up.needed = below - 1, above - 1, False, False
         down.may_keep = False
