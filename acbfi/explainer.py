@@ -54,7 +54,8 @@ class Explainer:
     Parameters
     ----------
     model
-        A fitted estimator or Pipeline, or a function from a DataFrame to scores.
+        A fitted estimator or Pipeline, a function from a DataFrame to scores, or an expression of the
+        columns as text, such as a published risk equation.
     background
         Rows as the model takes them, usually its training data, without the target. It may also have columns
         that only the domain needs.
@@ -971,6 +972,7 @@ class Explainer:
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]
         name = type(final).__name__ if hasattr(final, "predict") else "a function"
+        name = "a model given as text" if isinstance(final, str) else name
         others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
         caused_by = [edge for edge in self.domain.all_edges if edge[1] not in self.domain.formulas]
         levers, edges = (

@@ -337,3 +337,5 @@ def support_vectors(rng, X, y, text):
         CalibratedClassifierCV(svm.SVC(), cv=2, ensemble=False),
     )
     return either(rng, prepared(classifier, text), prepared(svm.SVR(), text), X, y)
+
+import term_families  # noqa: E402, F401  (it adds its own)

@@ -271,7 +271,7 @@ GENERAL = {
     "subclass": case(Stricter(12, random_state=0)),
     "neighbours": case(make_pipeline(StandardScaler(), KNeighborsClassifier(4))),
     "labels only": case(OutputCodeClassifier(logit(), code_size=4, random_state=0)),
-    "pca": case(make_pipeline(StandardScaler(), PCA(3), logit())),
+    "pca before trees": case(make_pipeline(StandardScaler(), PCA(3), forest())),
     "knn imputer": case(make_pipeline(KNNImputer(), logit()), GAPS),
     "log target": case(TransformedTargetRegressor(linear_model.Ridge(), func=np.log, inverse_func=np.exp)),
 }

@@ -320,7 +320,8 @@ class Identity:
 
 
 def _name_of(estimator: Any) -> str:
-    final = unwrap(estimator)[1]
+    if isinstance(final := unwrap(estimator)[1], str):
+        return "text"
     return str(final.__name__ if inspect.isroutine(final) else type(final).__name__)
 
 

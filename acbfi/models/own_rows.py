@@ -16,6 +16,7 @@ import pandas as pd
 
 from .._util.arrays import Floats, Ints
 from .._util.text import Name, listing
+from .equations import equation_of
 from .goal import Goal
 from .introspection import parts_of, unwrap
 from .model import FORM, Form, Model
@@ -49,6 +50,8 @@ def _forms(estimator: Any, schema: Schema) -> list[Form | None]:
 
 def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
     "Validate `estimator` on the rows `X`, in the first form in which it takes them all."
+    if isinstance(estimator, str):
+        return replace(model_for(equation_of(estimator, schema, X), goal, schema, X), estimator=estimator)
     probe, models, errors = schema.frame(X), [], []
     for form in _forms(estimator, schema):
         probe.attrs = {} if form is None else {FORM: form}
@@ -65,6 +68,8 @@ def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
 
 def labels_for(estimator: Any, schema: Schema, X: Floats) -> list[Any]:
     "A classifier's labels, as the rows `X` show them. A model that gives numbers has none."
+    if isinstance(estimator, str):
+        return []
     probe, errors = schema.frame(X), []
     for form in _forms(estimator, schema):
         probe.attrs = {} if form is None else {FORM: form}

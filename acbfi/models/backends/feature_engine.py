@@ -13,45 +13,58 @@ from typing import Any
 import numpy as np
 
 from ..._util.text import Name
+from ...expressions.terms import operation
 from . import actions_of
 from .sklearn.backend import input_places
 from acbfi.models.preprocessing.steps import (
+    FUNCTIONS,
+    INPUT,
     NEAR_ZERO,
     Action,
     Gaps,
     Route,
     Shape,
     binning,
+    box_cox,
     curve,
     encoding,
     not_known,
     numbers_in,
+    yeo_johnson,
 )
 from ..registry import Argmax, Backend, is_kind
 
 # %% ../../../nbs/internals/05_models/11_backends/11_feature_engine.ipynb #ca9e879b
+_LOGS = {"e": FUNCTIONS[np.log], "10": FUNCTIONS[np.log10]}
+
+
 def _curve(step: Any, name: Any, source: int) -> Action:
+    power = operation("power", INPUT, getattr(step, "exp", -1))
     match type(step).__name__:
         case "MeanNormalizationScaler":
             return Action(source, Shape.STRAIGHT)
-        case "YeoJohnsonTransformer" | "ArcSinhTransformer":
+        case "YeoJohnsonTransformer":
+            return curve(source, formula=yeo_johnson(INPUT, float(step.lambda_dict_[name])))
+        case "ArcSinhTransformer":
             return curve(source)
         case "LogTransformer":
-            return curve(source, float(np.nextafter(0, 1)))
+            return curve(source, float(np.nextafter(0, 1)), formula=_LOGS[step.base](INPUT))
         case "LogCpTransformer":
             shift = float(step.C_[name] if isinstance(step.C_, dict) else step.C_)
-            return curve(source, float(np.nextafter(-shift, np.inf)))
+            return curve(source, float(np.nextafter(-shift, np.inf)), formula=_LOGS[step.base](INPUT + shift))
         case "BoxCoxTransformer":
-            return curve(source, NEAR_ZERO)
+            return curve(source, NEAR_ZERO, formula=box_cox(INPUT, float(step.lambda_dict_[name])))
         case "ArcsinTransformer":
             return curve(source, 0, 1)
         case "PowerTransformer" if step.exp % 1:
-            return curve(source, 0 if step.exp > 0 else NEAR_ZERO)
+            return curve(source, 0 if step.exp > 0 else NEAR_ZERO, formula=power)
         case "PowerTransformer" if step.exp >= 0:  # an even power turns at zero
-            return Action(source, Shape.MONOTONE, np.zeros(1))
+            return Action(source, Shape.MONOTONE, np.zeros(1), formula=power)
         case "PowerTransformer" | "ReciprocalTransformer":
             edges = np.array([-NEAR_ZERO, NEAR_ZERO])
-            return Action(source, Shape.MONOTONE, edges, lambda values: np.abs(values) >= NEAR_ZERO)
+            return Action(
+                source, Shape.MONOTONE, edges, lambda values: np.abs(values) >= NEAR_ZERO, formula=power
+            )
     raise not_known(step)
 
 
@@ -116,9 +129,17 @@ def _wrapped(step: Any, route: Route, positions: dict[Any, int]) -> dict[Any, Ac
     actions = actions_of(inner, route, len(variables))
     if is_kind(inner, "sklearn", "SelectorMixin"):
         return {}
-    names = inner.get_feature_names_out(variables) if type(inner).__name__ == "OneHotEncoder" else variables
-    sources = dict(enumerate(positions[name] for name in variables))
-    moved = {action: replace(action, source=sources[action.source or 0]) for action in actions}
+    widens = type(inner).__name__ in ("OneHotEncoder", "PolynomialFeatures")
+    names, sources = (
+        inner.get_feature_names_out(variables) if widens else variables,
+        [positions[name] for name in variables],
+    )
+    moved = {
+        action: replace(
+            action, source=sources[action.source or 0], others=tuple(sources[i] for i in action.others)
+        )
+        for action in actions
+    }
     return {name: moved[action] for name, action in zip(names, actions, strict=True)}
 
 

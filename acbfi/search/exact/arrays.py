@@ -173,7 +173,7 @@ def _laid_out(problem: Problem) -> SearchArrays:
         slopes=slopes,
         no_slopes=np.zeros(d),
         has_slopes=bool(slopes.any()),
-        smooth=smooth_arrays(smooth, d),
+        smooth=smooth_arrays(smooth, d, [sign for margin, sign in sums if margin.smooth is not None]),
         conditions=conditions,
         programs=programs,
         has_lines=lines,

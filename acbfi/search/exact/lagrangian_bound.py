@@ -13,8 +13,9 @@ import numpy as np
 from ..._util.arrays import Ints
 from ..._util.kernels import inner_kernel
 from .arrays import SearchArrays
-from .moves import mover_of, opposite, trace_flows
+from .moves import move_of, mover_of, opposite, trace_flows
 from .points import PersonArrays
+from .smooth_bounds import bound_rises
 from .tree_bounds import SetStack, sort_options
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #2d46bb67
@@ -35,7 +36,7 @@ def _relaxation(
     "Fill in sum `g`'s gains at `multiplier`. What the best set adds to the sum, and what it spends."
     depth, spends, spent = len(chosen), stack.spends, 0.0
     gains, options = stack.gains[depth, g], stack.options[depth, : stack.nodes[depth].options]
-    reached = trace_flows(arrays, person, moves, arrays.slopes[g], multiplier)
+    reached = trace_flows(arrays, person, moves, arrays.slopes[g], multiplier, arrays.sums[g].smooth)
     for number, move in enumerate(moves):
         m, worth = mover_of(number), move.gain - multiplier * move.cost
         distance = move.far if worth > 0 else move.near
@@ -55,6 +56,15 @@ def _relaxation(
     return reached + multiplier * spent, spent
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #f2221434
+@inner_kernel
+def _bound_over_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, part: int) -> None:
+    for m, j in enumerate(arrays.movers):
+        now, down, up = person.row[j], moves[move_of(m, False)].far, moves[move_of(m, True)].far
+        spare = 1e-12 * (abs(now) + down + up)  # so that rounding leaves out neither end
+        person.lows[j], person.highs[j] = now - down - spare * (down > 0), now + up + spare * (up > 0)
+    bound_rises(arrays.has_smooth, arrays.smooth, part, person.row, person.lows, person.highs)
+
+
 @inner_kernel
 def slope_gains(
     switch: Any,
@@ -77,8 +87,10 @@ def slope_gains(
             for number in some:
                 moves[number].may_act = moves[opposite(number)].may_act = True
     for g, own in enumerate(arrays.sums):
-        stack.reached[depth, g] = np.inf if own.smooth >= 0 else 0.0
-        if not own.sloped or own.smooth >= 0 or not person.active[own.condition]:
+        if own.smooth >= 0 and not depth:
+            _bound_over_hull(arrays, person, moves, own.smooth)
+        height = stack.reached[depth, g] = arrays.smooth.terms.heights[own.smooth] if own.smooth >= 0 else 0.0
+        if not own.sloped and own.smooth < 0 or height == np.inf or not person.active[own.condition]:
             continue
         multiplier, over_gain, over_cost, under_gain, under_cost = 0.0, 0.0, 0.0, 0.0, 0.0
         for tries_left in range(_MOST_MULTIPLIERS - 1, -1, -1):
@@ -97,4 +109,4 @@ def slope_gains(
             ):
                 break
             multiplier = next_multiplier
-        stack.reached[depth, g] += multiplier * budget if multiplier else 0.0
+        stack.reached[depth, g] += height + (multiplier * budget if multiplier else 0.0)
