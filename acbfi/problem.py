@@ -170,7 +170,10 @@ class Problem:
         "The tolerance in each feature's own units. A category can't be overshot."
         each = self.features.each
         return np.array(
-            [self.tolerance * f.profile.scale if f.kind in ("number", "integer") else 0.0 for f in each]
+            [
+                self.tolerance * f.profile.scale if f.kind in ("number", "integer") and not f.stated else 0.0
+                for f in each
+            ]
         )
 
     @cached_property
@@ -265,10 +268,12 @@ class Problem:
         if self.trends is None:
             return None
         low, high = self.goal.interval
+        trends = self.trends.at(X)
+        trends[self.features.open_gaps(X)] = 0  # a true value isn't chosen, so it goes against nothing
         if np.isinf([low, high]).any():
-            return self.trends.at(X) * (1 if high == np.inf else -1)
+            return trends * (1 if high == np.inf else -1)
         score = self.alone().guide(X).score[:, None]
-        return np.asarray(self.trends.at(X) * (1.0 * (score < low) - (score > high)))
+        return np.asarray(trends * (1.0 * (score < low) - (score > high)))
 
     def surcharges(self, X: Floats, A: Floats) -> tuple[Floats, Flags]:
         "Each plan's surcharge, and which of its actions go against their lever's trend."

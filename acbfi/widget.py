@@ -35,7 +35,7 @@ _MOST_CHOICES = 250  # On each side of the person's value
 
 
 def choices(problem: Problem, j: int, now: float) -> Floats:
-    "The values that lever `j`'s control offers to a person at `now`, in order."
+    "The values that lever `j`'s control offers to a person at `now`, in order. A missing one comes last."
     sides = problem.features.moves(j, now)
     if problem.features.each[j].step:
         strides = [len(side) // _MOST_CHOICES + 1 for side in sides]
@@ -61,7 +61,7 @@ def _faults(assessed: Assessment) -> list[str]:
 
 def _descendants(assessed: Assessment) -> pd.DataFrame:
     words, (x, y) = assessed.problem.features.words, (assessed.before[0], assessed.after[0])
-    moved = (np.abs(y - x) > 0) & np.isnan(assessed.actions[0])
+    moved = (y != x) & ~np.isnan(y) & np.isnan(assessed.actions[0])
     before, after = (assessed.problem.schema.values(row, moved) for row in (x, y))
     changes = [words.change(name, before[name], after[name]) for name in before]
     return pd.DataFrame(changes, list(map(words.name, before)), ["now", "expected"])
@@ -173,7 +173,9 @@ _MOST_LEVERS = 200  # A browser takes many seconds to draw more
 
 def _options(problem: Problem, j: int, values: Floats) -> list[tuple[str, Any]]:
     column, words = problem.schema.columns[j], problem.features.words
-    return [(words.value(column.name, value, exact=True), value) for value in map(column.value, values)]
+    # To a control, `None` would mean that nothing is chosen.
+    texts = [(words.value(column.name, value, exact=True), value) for value in map(column.value, values)]
+    return [(text, text if value is None else value) for text, value in texts]
 
 
 def _description(name: str) -> str:
@@ -207,7 +209,7 @@ class _LeverRow:
         return float(self._values[self.control.index])
 
     def move_to(self, value: float) -> None:
-        if value not in self._values:  # it was thinned out
+        if not np.isnan(value) and value not in self._values:  # it was thinned out
             self._values = np.union1d(self._values, [value])
             self.control.options = _options(self._problem, self._j, self._values)
         self.control.index = int(np.searchsorted(self._values, value))

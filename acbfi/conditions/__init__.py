@@ -58,6 +58,10 @@ class Condition(ABC):
         "This condition in a schedule, for one person whose row is `today` before any drift."
         return self
 
+    def filling(self, gaps: tuple[int, ...]) -> Self:
+        "This condition for the plans that fill just these `gaps`. It still takes the rows as they are."
+        return self
+
     def surprises(self, Y: Floats, verdict: Verdict) -> Flags:
         "The rows for which `requirements` don't bear out what `judge` said."
         return np.zeros(len(Y), bool)
@@ -205,6 +209,24 @@ class StatedCondition(Condition):
     term: Term  # Reads feature `j` after the plan, and `d + j` before it
     features: Features
     today: Floats | None = None  # In a schedule: the one person's row now, whatever it drifts to
+    filled: tuple[
+        int, ...
+    ] = ()  # Gaps that every plan fills. Their values then stand for before the plan too
+
+    @cached_property
+    def _fillings(self) -> dict[tuple[int, ...], Self]:
+        return {self.filled: self}
+
+    def filling(self, gaps: tuple[int, ...]) -> Self:
+        if gaps not in self._fillings:
+            self._fillings[gaps] = replace(self, filled=gaps)
+        return self._fillings[gaps]
+
+    def _filled_in(self, X: Floats, Y: Floats) -> Flags:
+        "The cells of `X` that the plans which lead to `Y` have filled."
+        filled = np.isnan(self.features.without_codes(X)) & ~np.isnan(self.features.without_codes(Y))
+        filled[:, list(self.features.formulas)] = False
+        return np.asarray(filled)
 
     @cached_property
     def reads(self) -> list[int]:
@@ -230,21 +252,33 @@ class Policy(StatedCondition):
     @cached_property
     def requirements(self) -> Sequence[Requirement]:
         d, today = len(self.features.each), self._known_today
-        term = self.term.substituted(
+        term = self.term.substituted(lambda key: reading(key % d if key % d in self.filled else key))
+        term = term.substituted(
             lambda key: reading(key) if today is None or key < d else constant(today[key - d])
         )
         return [Requirement(term, reject_below=1, accept_from=1)]
 
-    def _has_gap(self, X: Floats) -> Flags:
-        return np.asarray(np.isnan(self.features.without_codes(X)[:, self.reads]).any(axis=1))
+    def _has_gap(self, X: Floats, filled: Flags | None = None) -> Flags:
+        "Whether it reads a gap or a code, once the cells `filled` have values."
+        gaps = np.isnan(self.features.without_codes(X))
+        if filled is None:
+            return np.asarray(gaps[:, self.reads].any(axis=1))
+        return np.asarray(
+            np.hstack([self.features.gaps_after(X, filled), gaps & ~filled])[:, self.term.inputs()].any(
+                axis=1
+            )
+        )
 
     def levels(self, X: Floats) -> Floats:
-        return np.broadcast_to(np.where(self._has_gap(X), np.inf, 1.0)[:, None, None], (len(X), 1, 2))
+        has_gap = self._has_gap(X, np.isin(np.arange(X.shape[1]), self.filled) if self.filled else None)
+        return np.broadcast_to(np.where(has_gap, np.inf, 1.0)[:, None, None], (len(X), 1, 2))
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
         before = X if self.today is None else np.broadcast_to(self.today, X.shape)
+        if (has_gap := self._has_gap(X)).any() and (filled := self._filled_in(X, Y)).any():
+            before, has_gap = np.where(filled, Y, before), self._has_gap(X, filled)
         holds, shortfall = values(self._programs, np.hstack([Y, before])).T
-        met, shortfall = (holds == 1) & ~self._has_gap(X), np.fmin(shortfall, _WORST_SHORTFALL)
+        met, shortfall = (holds == 1) & ~has_gap, np.fmin(shortfall, _WORST_SHORTFALL)
         return Verdict(met.astype(np.float64), met, np.where(met, 1.0, np.exp(-shortfall) / 2))
 
     def __str__(self) -> str:

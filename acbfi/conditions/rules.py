@@ -9,7 +9,8 @@ __all__ = ['Rule', 'Bound', 'bounds_on_identities']
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from itertools import compress
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -64,9 +65,13 @@ def _all_of(terms: Sequence[Term]) -> Term:
 class _Clause:
     "One clause as two terms: `kept`, and `no_worse` for a row that doesn't keep it now."
 
-    def __init__(self, term: Term, graph: Propagator) -> None:
-        self.graph, self.d = graph, len(graph.features.each)
+    def __init__(self, term: Term, graph: Propagator, filled: tuple[int, ...]) -> None:
+        self.graph, self.d, self.filled = graph, len(graph.features.each), filled
+        self.recomputed = graph.features.recomputed(np.isin(np.arange(self.d), filled))
         self.kept = term.substituted(self._cell)
+        read = {key % self.d for key in self.kept.inputs()}
+        self.reads_a_fill = not read.isdisjoint(filled)
+        self.others = [j for j in read if j not in filled and not self.recomputed[j]]
         ways = [term.substituted(self._known), self._stays(term)]
         if term.op in _OPPOSITES:
             ways.append(self._does_not_rise(term.arguments[0] - term.arguments[1]))
@@ -78,6 +83,11 @@ class _Clause:
         return self.graph.features.each[j].kind in ("number", "integer")
 
     def _cell(self, key: int) -> Term:
+        if (j := key % self.d) in self.filled:
+            return reading(j)
+        if self.recomputed[j] and isinstance(mechanism := self.graph.mechanisms[j], Formula):
+            formula = mechanism.term.substituted(lambda parent: self._cell(key - j + parent))
+            return reading(j) + formula * 0 if key < self.d else formula
         if key < self.d and self.graph.features.each[key].codes:  # only the earlier rows have codes as gaps
             return reading(key) + reading(2 * self.d + key) * 0
         return reading(key)
@@ -95,6 +105,8 @@ class _Clause:
         "Whether the columns that `term` reads after the plan are as they were."
 
         def same(j: int, if_gap: Term) -> Term:
+            if j in self.filled or self.recomputed[j]:
+                return constant(1) if j in self.filled else if_gap
             return operation("default", operation("equal", reading(j), reading(2 * self.d + j)), if_gap)
 
         def causes_stay(j: int) -> Term:
@@ -123,14 +135,27 @@ class Rule(StatedCondition):
     is_aim: ClassVar[bool] = False
 
     @cached_property
+    def _clauses(self) -> list[_Clause]:
+        return [_Clause(term, self.graph, self.filled) for term in _clauses(self.term)]
+
+    @cached_property
     def _terms(self) -> list[list[Term]]:
         "Each clause's `kept`, and then each one's `no_worse`."
-        clauses = [_Clause(term, self.graph) for term in _clauses(self.term)]
-        return [[clause.kept for clause in clauses], [clause.no_worse for clause in clauses]]
+        return [[clause.kept for clause in self._clauses], [clause.no_worse for clause in self._clauses]]
+
+    def filling(self, gaps: tuple[int, ...]) -> Self:
+        return super().filling(tuple(j for j in gaps if j in self._columns))
 
     @cached_property
     def _columns(self) -> list[int]:
-        return sorted({key % len(self.features.each) for term in self._terms[1] for key in term.inputs()})
+        return sorted(
+            {
+                key % len(self.features.each)
+                for terms in self._terms
+                for term in terms
+                for key in term.inputs()
+            }
+        )
 
     @cached_property
     def _programs(self) -> list[Programs]:
@@ -158,22 +183,37 @@ class Rule(StatedCondition):
         cells, today = self.features.without_codes(X)[:, self._columns], self._known_today
         return cells if today is None else np.broadcast_to(today[self._columns], cells.shape), cells
 
-    def _kept_now(self, before: Floats) -> Flags:
-        return np.asarray(values(self._programs[0], np.tile(before, 3)) == 1)
+    def _must_keep(self, before: Floats) -> Flags:
+        "By row and clause: it is kept now, or its only gaps are being filled."
+        kept = values(self._programs[0], np.tile(before, 3)) == 1
+        for k, clause in enumerate(self._clauses):
+            if clause.reads_a_fill:
+                kept[:, k] |= ~np.isnan(before[:, np.isin(self._columns, clause.others)]).any(axis=1)
+        return np.asarray(kept)
 
     def levels(self, X: Floats) -> Floats:
-        kept = self._kept_now(self._earlier(X)[0])
+        kept = self._must_keep(self._earlier(X)[0])
         level = np.where(np.hstack([kept, ~kept]), 1.0, -np.inf)
         return np.broadcast_to(level[..., None], (*level.shape, 2))
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
         before, unplanned = self._earlier(X)
+        met = self._met(before, unplanned, Y)
+        if np.isnan(unplanned).any() and (filled := self._filled_in(X, Y)[:, self._columns]).any():
+            for pattern in np.unique(filled[filled.any(axis=1)], axis=0):
+                rule, rows = (
+                    self.filling(tuple(compress(self._columns, pattern))),
+                    (filled == pattern).all(axis=1),
+                )
+                met[rows] = rule._met(*rule._earlier(X[rows]), Y[rows])
+        return Verdict(met.astype(np.float64), met, np.where(met, 1.0, 0.25))
+
+    def _met(self, before: Floats, unplanned: Floats, Y: Floats) -> Flags:
         rows = np.hstack([Y[:, self._columns], before, unplanned])
         holds = values(self._programs[0], rows) == 1
         if len(rest := np.flatnonzero(~holds.all(axis=1))):
-            holds[rest] |= ~self._kept_now(before[rest]) & (values(self._programs[1], rows[rest]) == 1)
-        met = holds.all(axis=1)
-        return Verdict(met.astype(np.float64), met, np.where(met, 1.0, 0.25))
+            holds[rest] |= ~self._must_keep(before[rest]) & (values(self._programs[1], rows[rest]) == 1)
+        return np.asarray(holds.all(axis=1))
 
     def __str__(self) -> str:
         return self.words or f"the rule {self.text!r}"

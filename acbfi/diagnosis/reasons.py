@@ -117,7 +117,7 @@ class Reasons:
             words.value(name, self.value_of[k](self.X[i, k])) for k, name in zip(members, names, strict=True)
         ]
         if np.isnan(now) or now in feature.codes:
-            direction, actionable = "missing", False
+            direction, actionable = "missing", features.is_open_gap(j, now)
         else:
             direction = _direction_label(sign if _reads_as_an_amount(features, j, now) else 0, met)
             actionable = (

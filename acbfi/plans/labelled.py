@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._util.arrays import Floats
+from .._util.arrays import Flags, Floats
 from ..models.goal import Goal
 from ..problem import Problem
 from ..search.results import ResultArrays, Settings
@@ -33,6 +33,11 @@ class LabelledResults:
     left_at: Floats  # The rows before, with each lever that is set where the other actions would have left it
     today: Floats  # The rows that rules look back to
     thresholds: Floats  # Those that came with the call. NaN stands for the goal in the settings
+
+    @property
+    def filled(self) -> Flags:
+        "The actions that state a value for a gap or a special code. They start from nowhere."
+        return np.asarray(self.results.acted & np.isnan(self.left_at))
 
     def goal(self, i: int = 0) -> Goal:
         "The goal of person `i`."
@@ -97,6 +102,8 @@ def with_labels(
     if problem is not None and problem.propagator.descendants[results.acted.any(axis=0)].any():
         actions = np.where(results.acted, results.after, np.nan)
         left_at = np.where(results.acted, problem.propagator.left_at(before, actions, problem.schema), before)
+    if problem is not None and problem.features.fillable:
+        left_at = np.where(results.acted & problem.features.open_gaps(before), np.nan, left_at)
     today = before if today is None else np.broadcast_to(today, before.shape)
     if thresholds is None:
         thresholds = np.full(len(before), np.nan if problem is None else threshold_of(problem))

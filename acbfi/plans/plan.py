@@ -268,22 +268,26 @@ class Plan:
             grid = problem.features.each[j].grid
             beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)
             rooms[name] = Room(span, actions[j] != x[j] and not beyond.any(), self._ranges.proved)
+            if np.isnan(x[j]):
+                up, down = max(codes) >= grid[-1], min(codes) <= grid[0]
+                rooms[name] = Room(span, up != down, self._ranges.proved, up)
         return rooms
 
     def _known_intervals(self) -> dict[Name, Any]:
         return self.intervals if self._problem is not None and self.downstream else {}
 
     def _promised_rooms(self) -> dict[Name, Room]:
-        "The rooms, if there is a tolerance and the model is at hand. The default one isn't worth a long wait."
+        """The rooms, if there is a tolerance and the model is at hand. The default one isn't worth a long wait.
+
+        A filled gap always has its room.
+        """
         settings = self._labelled.settings
-        if (
-            not settings.tolerance
-            or settings.method in IMPROVING
-            or self._problem is None
-            or not self.actions
-        ):
+        if settings.method in IMPROVING or self._problem is None or not self.actions:
             return {}
-        return self._rooms() if not settings.gives_way or self._has_quick_ranges else {}
+        if settings.tolerance and (not settings.gives_way or self._has_quick_ranges):
+            return self._rooms()
+        stated = self._labelled.schema.values(self._results.after[0], self._labelled.filled[0])
+        return {name: room for name, room in self._rooms().items() if name in stated} if stated else {}
 
     @cached_property
     def _has_quick_ranges(self) -> bool:

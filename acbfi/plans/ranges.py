@@ -15,6 +15,7 @@ import numpy as np
 from .._util.arrays import Floats
 from ..domain.lever import Lever
 from ..problem import Problem
+from ..search.exact.fills import by_fills
 from acbfi.search.robustness import (
     Box,
     BoxChecker,
@@ -141,7 +142,7 @@ def ranges_of(problem: Problem, x: Floats, actions: Floats) -> Ranges:
     "The ranges of `actions`, which hold for the person `x`."
     filled = _filled_in(problem.given_way(), actions)  # whose checkers don't keep to the allowed values
     if can_prove(filled, x, actions):
-        prover = Prover(filled, x)
+        prover = Prover(filled, x, next(by_fills(filled, x[None], actions[None]))[0])
         while prover.may_try_again:
             spans = _ranges(prover, problem, filled, x, actions)
             box = np.array([actions, actions])
@@ -182,7 +183,7 @@ def downstream_intervals(problem: Problem, x: Floats, actions: Floats) -> dict[i
         Y = np.vstack([Y, graph.in_versions(X, A, problem.schema)[0][:, 0]])
     return {
         j: (Y[:, j].min(), Y[:, j].max()) if problem.features.each[j].ranked else np.unique(Y[:, j]).tolist()
-        for j in np.flatnonzero((np.abs(Y - x) > 0).any(axis=0) & np.isnan(actions)).tolist()
+        for j in np.flatnonzero(((x != Y) & ~np.isnan(Y)).any(axis=0) & np.isnan(actions)).tolist()
     }
 
 

@@ -308,7 +308,8 @@ def header_json(labelled: LabelledResults) -> dict[str, Any]:
     added = {"added": [encode(start) for start in schema.added.values()]} if schema.added else {}
     settings, own_goals = labelled.settings, not np.isnan(labelled.thresholds).all()
     as_risk = any(label.complement for label in settings.labels.values())
-    new_cells = library or added or _keys(features) & _NEW_IN_VERSION_3
+    fills = labelled.filled.any() or any(lever.fill is not None for lever in settings.levers.values())
+    new_cells = library or added or fills or _keys(features) & _NEW_IN_VERSION_3
     new_goal = own_goals or as_risk or settings.goal.horizon
     is_new = settings.safeguards or settings.method in IMPROVING or new_goal or new_cells
     return {
@@ -426,10 +427,12 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
     shared, thresholds = shared_json(labelled.settings), labelled.thresholds.tolist()
     origins = labelled.left_at, labelled.today
     optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
+    filled = labelled.filled
     for i, values in enumerate(zip(*fields.values(), strict=True)):
         given = {key: cells[i] for key, cells in zip(_ORIGINS, optional, strict=True) if cells[i]}
         own = {} if math.isnan(thresholds[i]) else {"threshold": thresholds[i]}
-        yield dict(zip(fields, values, strict=True)) | given | own | shared
+        fills = {"filled": list(compress(columns, filled[i]))} if filled[i].any() else {}
+        yield dict(zip(fields, values, strict=True)) | fills | given | own | shared
 
 
 def _line(content: dict[str, Any], most_bytes: int) -> str:
@@ -549,11 +552,17 @@ def _thresholds(records: list[Any], header: Header) -> Floats:
 
 
 def _origins(records: list[Any], header: Header) -> Floats:
-    "By key of `_ORIGINS`, record and feature, with NaN where it is as in the row."
+    "By key of `_ORIGINS`, record and feature: NaN where it is as in the row, and infinite for a filled gap."
     columns = feature_keys(header.schema)
-    return np.array(
+    origins = np.array(
         [_new_values([{key: each.get(key, {})} for each in records], key, columns) for key in _ORIGINS]
     )
+    for i, record in enumerate(records):
+        for key in _field([record], "filled", list)[0] if "filled" in record else ():
+            if key not in record["actions"]:
+                raise ValueError(f"It has {key!r:.80} as filled, which isn't one of its actions.")
+            origins[0, i, list(columns).index(key)] = np.inf
+    return origins
 
 
 def _levels(records: list[Any], header: Header) -> list[pd.Index]:
@@ -644,5 +653,5 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
     left_at = today = results.before
     if not all(np.isnan(part).all() for part in starts):
         given = np.concatenate(starts, axis=1)
-        left_at, today = np.where(np.isnan(given), results.before, given)
+        left_at, today = np.where(np.isnan(given), results.before, np.where(np.isinf(given), np.nan, given))
     return LabelledResults(*labelled, left_at, today, np.concatenate(thresholds))

@@ -31,7 +31,7 @@ class Change(NamedTuple):
     feature: Name
     before: Any
     after: Any
-    verb: str  # "raise", "lower", "change" or "hold"
+    verb: str  # "raise", "lower", "change", "hold" or, for a gap, "state"
     left_at: Any = None  # Where the other actions alone would take it, if this one goes against them
 
 
@@ -41,6 +41,7 @@ class Room(NamedTuple):
     span: tuple[Any, Any] | list[Any]  # `(low, high)`, or the labels of an unordered category
     open_ended: bool = False  # It runs on to the lever's bound
     proved: bool = True  # Every value in it holds, and not only those that were tried
+    upward: bool = False  # For a stated value: the bound that it runs on to is the upper one
 
 
 def _is_amount(words: Words, change: Change) -> bool:
@@ -52,6 +53,13 @@ def _within(words: Words, change: Change, room: Room) -> str:
     if isinstance(room.span, list) or len(values) == 1:
         return " or ".join(values)
     low, high = values
+    if change.verb == "state":
+        one_limit = f"at least {low}" if room.upward else f"at most {high}"
+        return (
+            one_limit
+            if room.open_ended and isinstance(change.after, Real)
+            else f"anything from {low} to {high}"
+        )
     if (
         change.verb == "change"
         or change.verb == "hold"
@@ -66,12 +74,16 @@ def _within(words: Words, change: Change, room: Room) -> str:
 
 def room_phrase(words: Words, change: Change, room: Room) -> str:
     '"lower loan amount to $14,600 or less".'
+    if change.verb == "state":
+        return f"state {words.name(change.feature)}, if it is {_within(words, change, room)}"
     preposition = "at" if change.verb == "hold" else "to"
     return f"{change.verb} {words.name(change.feature)} {preposition} {_within(words, change, room)}"
 
 
 def action_phrase(words: Words, change: Change, room: Room | None = None) -> str:
     '"lower loan amount from $20,000 to $14,600", with its `room` if that is given.'
+    if change.verb == "state":
+        return room_phrase(words, change, room or Room([change.after]))
     old, target = words.change(change.feature, change.before, change.after, exact=True)
     if room is not None and change.after in room.span:
         target = _within(words, change, room)
@@ -139,9 +151,13 @@ class PlanWording:
             column, old, new = self.labelled.schema.columns[j], results.before[0, j], results.after[0, j]
             before, after = column.value(old), column.value(new)
             is_amount = isinstance(column, Numbers) and after not in self.words.label(column.name).categories
-            against = new != starts[j] and (new == old or is_amount and (new > old) != (new > starts[j]))
+            against = abs(new - starts[j]) > 0 and (
+                new == old or is_amount and (new > old) != (new > starts[j])
+            )
             rises = new > (starts[j] if against else old)
             verb = "hold" if new == old else "change" if not is_amount else "raise" if rises else "lower"
+            if self.labelled.filled[0, j]:
+                verb, against = "state", False
             changes.append(
                 Change(column.name, before, after, verb, column.value(starts[j]) if against else None)
             )
@@ -213,7 +229,7 @@ class PlanWording:
 
     def room_notes(self, rooms: Mapping[Name, Room], in_table: bool = False) -> list[str]:
         "Which values the figures are for, unless a table shows them; and whether the `rooms` were only tried."
-        if not self.labelled.settings.safeguards:
+        if not self.labelled.settings.safeguards and not self.labelled.filled.any():
             return []
         values = "" if in_table else self.exact_values(rooms)
         tried = any(not room.proved and len(set(room.span)) > 1 for room in rooms.values())
@@ -294,7 +310,7 @@ class PlanWording:
         if effects := [effect_phrase(self.words, change) for change in self.downstream]:
             phrases.append(f"that is expected to move {joined(effects)}")
         results = self.labelled.results
-        amounts = any(change.verb != "change" for change in self.actions)
+        amounts = any(change.verb not in ("change", "state") for change in self.actions)
         if amounts and settings.tolerance and not rooms and results.success[0] and not results.fragile[0]:
             much = "any amount" if math.isinf(settings.tolerance) else "a margin"
             phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")

@@ -68,6 +68,9 @@ def _draw_path(ax: Axes, schedule: Schedule, j: int, style: dict[str, Any]) -> N
     words, column, acted = problem.features.words, problem.schema.columns[j], schedule._results.acted[-1, j]
     gradual = isinstance(column, Numbers) and (np.isfinite(schedule._timeline.rates[j]) or not acted)
     shape = "default" if gradual and problem.features.each[j].step else "steps-post"
+    if problem.features.is_open_gap(j, waiting[0]):  # it has a value only from when it is stated
+        values, waiting = np.where(values == waiting, np.nan, values), np.full(len(values), np.nan)
+        style = style | {"marker": "o"}
     ax.plot(values, color=BLUE if acted else GREY, drawstyle=shape, zorder=3, **style)
     if acted:
         ax.plot(waiting, ":" if schedule.periods else "o", color=GREY)

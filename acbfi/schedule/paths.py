@@ -27,6 +27,7 @@ class _Lever(NamedTuple):
     rate: float
     lost: Floats  # By period: what drift takes from its progress
     start: float  # Where it would be at the end, with no action of its own
+    gradual: bool = True  # It passes through the values on the way, unlike a label or a stated value
 
 
 def _levers_of(timeline: Timeline, period: int, actions: Floats) -> list[_Lever]:
@@ -36,9 +37,10 @@ def _levers_of(timeline: Timeline, period: int, actions: Floats) -> list[_Lever]
     starts += timeline.skipped[period]
     for j in problem.propagator.order[~np.isnan(actions[problem.propagator.order])].tolist():
         sign, distance = 1.0 if actions[j] >= starts[j] else -1.0, abs(actions[j] - starts[j])
-        distance = distance if problem.features.each[j].ranked else 1.0
+        gradual = problem.features.each[j].ranked and not problem.features.is_open_gap(j, starts[j])
+        lost = timeline.lost(j, sign)[: period + 1]
         levers.append(
-            _Lever(j, sign, distance, timeline.rates[j], timeline.lost(j, sign)[: period + 1], starts[j])
+            _Lever(j, sign, distance if gradual else 1.0, timeline.rates[j], lost, starts[j], gradual)
         )
     return levers
 
@@ -88,8 +90,8 @@ class _PathSpace:
             follows = problem.propagator.reaches[~np.isnan(self.final), j].any()
             starts = problem.propagator.apply(X, A, problem.schema, False)[0][:, j] if follows else X[:, j]
             starts = starts + self.timeline.skipped[periods, j]
-            arrived = (done == lever.distance) & ((starts == lever.start) | (not feature.ranked))
-            on_the_way = _settable_values(feature, lever, starts, done) if feature.ranked else np.nan
+            arrived = (done == lever.distance) & ((starts == lever.start) | (not lever.gradual))
+            on_the_way = _settable_values(feature, lever, starts, done) if lever.gradual else np.nan
             A[:, j] = np.where(arrived, self.final[j], on_the_way)
         A[(periods == self.end) & (progress == [lever.distance for lever in self.levers]).all(axis=1)] = (
             self.final
@@ -177,7 +179,7 @@ def _waypoints(space: _PathSpace, lever: _Lever, paces: Floats, most: int) -> tu
     feature, quick = timeline.problem.features.each[j], np.isinf(lever.rate)
     follows = timeline.problem.propagator.reaches[~np.isnan(space.final), j].any()
     values: Floats | None = None
-    if not feature.ranked or not distance:
+    if not lever.gradual or not distance:
         return np.unique([0, distance]), True
     if feature.step is None and not follows and (timeline.rows[: space.end + 1, j] == lever.start).all():
         values = lever.sign * (feature.grid - lever.start)
@@ -310,6 +312,8 @@ def path_to(timeline: Timeline, period: int, actions: Floats, budget: Budget) ->
 def total_moved(timeline: Timeline, path: Floats, j: int) -> Floats:
     "By period: how far the actions on lever `j` have moved it in all, on `path`."
     problem, periods = timeline.problem, slice(len(path))
+    if problem.features.is_open_gap(j, timeline.rows[0, j]):
+        return np.where(np.isnan(path[:, j]), 0.0, 1.0)
     starts = (
         problem.propagator.left_at(timeline.rows[periods], path, problem.schema) + timeline.skipped[periods]
     )[:, j]

@@ -207,6 +207,7 @@ def progress_at(rate: float, lost: Floats) -> Floats:
 
 def timeline_of(problem: Problem, x: Floats, drift: Mapping[Name, float], periods: int) -> Timeline:
     rates = np.array([feature.lever.per_period or np.inf for feature in problem.features.each])
+    rates[problem.features.open_gaps(x)] = np.inf  # stating a value takes no time
     rows, absorbed, skipped, undefined = _drifted(problem, x, drift, periods)
     reach = np.full((len(SIDES), *rows.shape), np.inf)
     for j in np.flatnonzero(np.isfinite(rates)):
@@ -275,6 +276,8 @@ def _cells(timeline: Timeline, j: int, side: int, start: float, done: float) -> 
 def with_barriers(timeline: Timeline) -> Timeline:
     "`timeline`, with each lever's reach cut to what the rules let it get to. Itself if they bar nothing."
     reach, features = timeline.reach.copy(), timeline.problem.features
+    if features.open_gaps(timeline.rows[0]).any():  # a stated value may lift any barrier
+        return timeline
     for j in timeline.rate_limited:
         if timeline.problem.propagator.descendants[j] or (may_hold := _rules_on(timeline, j)) is None:
             continue

@@ -72,7 +72,7 @@ class ScheduleWording:
     def effect_phrases(self, by_drift: bool) -> list[str]:
         "What else differs from today by then: through drift alone, or else through the actions too."
         today, then = self.results.before[0], self.results.after[-1]
-        others = (np.abs(then - today) > 0) & ~self.results.acted[-1]
+        others = (then != today) & ~np.isnan(then) & ~self.results.acted[-1]
         chosen = np.flatnonzero(others & (self.results.changed[-1] != by_drift))
         columns = self.timeline.problem.schema.columns
         moves = [(columns[j].name, columns[j].value(today[j]), columns[j].value(then[j])) for j in chosen]
@@ -117,7 +117,7 @@ class ScheduleWording:
     def table(self, rows: Floats, scores: Floats) -> pd.DataFrame:
         "The features that change and the score, by period, as the labels have them."
         problem, words = self.timeline.problem, self.words
-        changing = np.flatnonzero((np.abs(rows - self.results.before[0]) > 0).any(axis=0))
+        changing = np.flatnonzero(((rows != self.results.before[0]) & ~np.isnan(rows)).any(axis=0))
         columns = [problem.schema.columns[j] for j in changing]
         cells = [
             [words.value(each.name, each.value(value)) for each, value in zip(columns, row, strict=True)]
@@ -175,7 +175,11 @@ class ScheduleWording:
             room = None  # with less of this, the levers that it moves might not get there in time
         if today == change.before and not (follows and self.last and j in self.timeline.rate_limited):
             phrase, pace = action_phrase(words, change, room), self._pace(change)
-            return phrase + (pace if change.left_at is None or not pace.startswith(" ") else f",{pace}")
+            return phrase + (
+                pace
+                if change.left_at is None and change.verb != "state" or not pace.startswith(" ")
+                else f",{pace}"
+            )
         target = room if room and change.after in room.span else Room((change.after, change.after))
         now, then = words.change(name, today, left)
         otherwise = "only the other changes" if follows else "no action"

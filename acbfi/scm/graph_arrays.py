@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROOT', 'IN_PYTHON', 'LINEAR', 'ORDERED', 'MULTINOMIAL', 'PRODUCT', 'FORMULA', 'TREES', 'CURVE', 'GraphArrays',
-           'clip_bounds', 'graph_arrays', 'is_linear']
+           'clip_bounds', 'is_unread', 'graph_arrays', 'is_linear']
 
 # %% ../../nbs/internals/06_scm/04_graph_arrays.ipynb #74c123c8
 from collections.abc import Mapping, Sequence
@@ -199,6 +199,11 @@ class _Tables:
         child["low"], child["high"] = clip_bounds(feature, mechanism)
 
 
+def is_unread(features: Features, parent: int, child: int) -> bool:
+    "Whether the edge passes nothing on, since the parent's value is only stated."
+    return features.each[parent].stated and features.each[child].role != "derived"
+
+
 def graph_arrays(
     features: Features,
     mechanisms: Mapping[int, Mechanism],
@@ -209,6 +214,11 @@ def graph_arrays(
         children[number] = children[0]
         for j, mechanism in own.items():
             tables.add(children[number, j], features.each[j], mechanism)
+            for place in range(children[number, j]["first_edge"], len(tables.edges)):
+                if is_unread(features, (edge := tables.edges[place]).parent, j):
+                    tables.edges[place] = edge._replace(
+                        parent=len(features.each)
+                    )  # one past a row: always a gap
     widest = (children["last_edge"] - children["first_edge"]).max(initial=0)
     return GraphArrays(
         features.limits,

@@ -16,8 +16,9 @@ import pandas as pd
 
 from .._util.arrays import Flags, Floats, Ints, kernel_ready
 from .._util.kernels import by_reference, fused_kernel, inner_kernel, kernel
+from .fills import finish_fills
 from .forms import Custom, Mechanism
-from .graph_arrays import IN_PYTHON, ROOT, GraphArrays, graph_arrays
+from .graph_arrays import IN_PYTHON, ROOT, GraphArrays, graph_arrays, is_unread
 from .intervals import child_range
 from .levels import custom_child
 from .versions import VERSIONS, has_hidden_noise, noise_quantiles, refits
@@ -143,8 +144,9 @@ class Propagator:
         reaches = np.zeros((len(self.order),) * 2, dtype=bool)
         for j, mechanism in self.mechanisms.items():
             if self.features.each[j].role != "immutable":
-                reaches[:, j] = reaches[:, mechanism.parents].any(axis=1)
-                reaches[mechanism.parents, j] = True
+                parents = [i for i in mechanism.parents if not is_unread(self.features, i, j)]
+                reaches[:, j] = reaches[:, parents].any(axis=1)
+                reaches[parents, j] = True
         return reaches
 
     @cached_property
@@ -253,7 +255,11 @@ class Propagator:
         graph = self.arrays if versions is None else self.version_arrays
         if graph.has_curves or versions is not None:  # otherwise nothing writes to it
             graph = graph.copy()
-        Y = known.take(actions.who, axis=0)
+        Y, filled = known.take(actions.who, axis=0), None
+        if self.features.fillable and (gaps := self.features.open_gaps(known)).any():
+            filled, before = gaps[actions.who] & ~np.isnan(actions.matrix(width)), Y.copy()
+            Y[self.features.recomputed(filled)] = np.nan
+            X, known, actions = X[actions.who], Y.copy(), actions._replace(who=np.arange(len(Y)))
         costs, given = np.zeros((len(Y), width if by_feature else 1)), np.empty(len(Y))
         for number, children in enumerate(self._stages):
             if number:
@@ -273,6 +279,9 @@ class Propagator:
                 actions.who[:0] if versions is None else versions,
                 Y[:0] if quantiles is None else quantiles,
             )
+        if filled is not None:
+            fees = finish_fills(self.features, self.mechanisms, before, Y, filled)
+            costs += fees if by_feature else fees.sum(axis=1, keepdims=True)
         if (unmasked := self.features.without_codes(Y)) is not Y:
             on_a_code = np.isnan(unmasked) & ~np.isnan(Y) & np.isnan(actions.matrix(width))
             costs[on_a_code if by_feature else on_a_code.any(axis=1)] = np.inf

@@ -25,6 +25,7 @@ from acbfi.search.robustness import (
     rows_in_versions,
     try_overshoots,
 )
+from .stated_values import with_named_values
 from .thresholds import for_person
 from ..table.schema import Rows
 
@@ -163,6 +164,19 @@ def record_actions(results: ResultArrays, people: Ints, assessed: Assessment, ch
     )
 
 
+def _name_stated_values(problem: Problem, results: ResultArrays) -> None:
+    def judge(X: Floats, A: Floats) -> tuple[Flags, Floats]:
+        assessed = assess(problem, X, A)
+        return assessed.holds, together(assessed.verdicts).progress
+
+    if len(
+        people := np.flatnonzero((problem.features.open_gaps(results.before) & results.acted).any(axis=1))
+    ):
+        X = results.before[people]
+        named = assess(problem, X, with_named_values(problem.features, X, results.actions[people], judge))
+        record_actions(results, people[named.holds], named, np.flatnonzero(named.holds))
+
+
 def accept_first(
     problem: Problem,
     X: Floats,
@@ -177,6 +191,8 @@ def accept_first(
     people, first = np.unique(who[holding], return_index=True)
     record_actions(results, people, assessed, len(X) + holding[first])
     results.status[people] = Status.found
+    if problem.features.fillable:
+        _name_stated_values(problem, results)
 
     surprising = assessed.refused
     surprising[len(X) :] |= (np.isinf(assessed.cost) | together(assessed.verdicts).met & ~assessed.holds)[

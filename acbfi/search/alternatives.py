@@ -31,6 +31,8 @@ def _repeated_work(
     "If `plan` is an earlier one's work plus a token: the lever that does most of it, and half of its move."
     before, after = plan.before[0], np.where(plan.acted[0], plan.after[0], plan.before[0])
     distance, work = np.abs(after - before), change_costs(problem.features.limits, before, after)
+    gaps = problem.features.open_gaps(before) & plan.acted[0]
+    work[gaps], distance[gaps] = problem.features.limits["fill"][gaps], 0
     for other in earlier:
         shared = np.where(other.acted[0], work, 0)
         if shared.sum() > (1 - _TOKEN_SHARE) * work.sum():

@@ -42,7 +42,8 @@ def _list_plans(
             for place, end, way in ((below - 1, first - 1, -1), (above - keeps, last, 1)):  # nearest first
                 while place != end:
                     value = x[j] if way > 0 and place < above else grid[place]
-                    total = spent[parent] + penalty + change_cost(limits[j], abs(value - x[j]))
+                    cost = limits[j].fill if np.isnan(x[j]) else change_cost(limits[j], abs(value - x[j]))
+                    total = spent[parent] + penalty + cost
                     if not total < budget:
                         break
                     if count == len(spent):

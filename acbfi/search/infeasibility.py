@@ -20,7 +20,7 @@ from ..conditions import together
 from ..domain.lever import Lever
 from ..models.model import Verdict
 from ..problem import Problem
-from .acceptance import assess
+from .acceptance import accept_first, assess
 from .results import ResultArrays
 from .robustness import overshoot_boxes
 from ..table.columns import Numbers
@@ -30,7 +30,7 @@ from ..table.limits import window
 
 # %% ../../nbs/internals/09_search/07_infeasibility.ipynb #4a94f2ec
 _VALUES = 8  # Tried per lever
-_NOT_LIMITS = {"weight", "order", "codes", "per_period"}  # Of a lever's settings
+_NOT_LIMITS = {"weight", "order", "codes", "per_period", "fill"}  # Of a lever's settings
 
 
 def people_per_climb(problem: Problem) -> int:
@@ -176,8 +176,36 @@ def _round_actions(limits: Any, grid: Floats, X: Floats, rounded: Floats) -> Non
 def _on_the_grid(problem: Problem, X: Floats, A: Floats) -> Floats:
     "`A` with each value rounded down to an allowed one, and rounded up."
     rounded = np.array([A, A])
-    _round_actions(problem.features.limits, problem.features.grid, kernel_ready(X), rounded)
+    _round_actions(
+        problem.features.limits,
+        problem.features.grid,
+        kernel_ready(problem.features.without_codes(X)),
+        rounded,
+    )
     return rounded
+
+
+def _fill_advice(problem: Problem, X: Floats) -> list[str]:
+    "For each person, which gaps would give them a plan if they could be filled."
+    features, advice = problem.features, [""] * len(X)
+    closed = np.isnan(features.without_codes(X)) & ~features.open_gaps(X)
+    closed[:, [f.role != "lever" or f.name in problem.schema.added for f in features.each]] = False
+    if not len(people := np.flatnonzero(closed.any(axis=1))):
+        return advice
+    opened = problem.limited(
+        [], {problem.schema.names[j]: Lever(fill=0) for j in np.flatnonzero(closed.any(axis=0))}
+    )
+    results = accept_first(opened, X[people], np.arange(len(people)), _climb(opened, X[people])[0])[0]
+    for i, acted, after in zip(people, results.acted, results.after, strict=True):
+        if filled := np.flatnonzero(acted & closed[i]).tolist():
+            values = joined(
+                [f"{features.quoted_name(j)} as {features.quoted_value(j, after[j])}" for j in filled]
+            )
+            others = ", with other actions" if acted.sum() > len(filled) else ""
+            advice[i] = (
+                f"A plan exists if a gap may be filled, which Lever(fill=) allows: stating {values} would do{others}."
+            )
+    return advice
 
 
 def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
@@ -190,6 +218,9 @@ def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     holds, advice = assessed.holds.reshape(A.shape[:2]), [""] * len(X)
     for i in np.flatnonzero(holds.any(axis=0) & ~holds[: len(allowed)].any(axis=0)):
         advice[i] = _advice(problem, X[i], A[holds[:, i].argmax(), i])
+    stuck = np.flatnonzero(~holds[: len(allowed)].any(axis=0))
+    for i, note in zip(stuck, _fill_advice(problem, X[stuck]), strict=True):
+        advice[i] = " ".join(filter(None, [advice[i], note]))
     rows = holds[: len(allowed)].argmax(axis=0) * len(X) + np.arange(len(X))
     return (
         assessed.actions[rows],
@@ -312,10 +343,11 @@ def progress_note(problem: Problem, now: float, reached: float) -> str:
 def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
     "Sentences on the levers that the person `x` can't use, for a gap or for something that was assumed of the column."
     features, notes, missing = problem.features, [], np.isnan(x).tolist()
-    if gaps := [features.words.name(problem.schema.names[j]) for j in features.levers if missing[j]]:
+    levers = [j for j in features.levers if not features.is_open_gap(j, x[j])]
+    if gaps := [features.words.name(problem.schema.names[j]) for j in levers if missing[j]]:
         notes.append(f"No plan may set {listing(gaps)}, which this row lacks.")
     known = features.without_codes(x)
-    for j in (j for j in features.levers if not missing[j]):
+    for j in (j for j in levers if not missing[j]):
         feature, name = features.each[j], features.quoted_name(j)
         if known[j] != x[j]:
             notes.append(
@@ -325,7 +357,11 @@ def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
         elif not any(map(len, features.moves(j, x[j]))) and not feature.lever.given.keys() - _NOT_LIMITS:
             notes += [f"No plan may set {name}.", *feature.assumptions]
     for j, mechanism in problem.propagator.mechanisms.items():
-        lacking = [features.quoted_name(i) for i in mechanism.parents if np.isnan(known[i])]
+        lacking = [
+            features.quoted_name(i)
+            for i in mechanism.parents
+            if np.isnan(known[i]) and not features.is_open_gap(i, x[i])
+        ]
         if (
             features.each[j].role == "derived"
             and problem.propagator.descendants[j]

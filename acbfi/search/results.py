@@ -73,7 +73,7 @@ class ResultArrays(NamedTuple):
     @property
     def changed(self) -> Flags:
         "The features that differ afterwards, by action or through the graph."
-        return np.asarray(np.abs(self.after - self.before) > 0)
+        return np.asarray((self.after != self.before) & ~np.isnan(self.after))
 
     @property
     def undecided(self) -> Flags:

@@ -20,6 +20,7 @@ from .._util.kernels import by_reference, inner_kernel, kernel
 from ..problem import Problem
 from ..scm.versions import VERSIONS
 from .exact.arrays import levels_for, search_arrays
+from .exact.fills import Gaps, by_fills, with_fills
 from .exact.points import SURE, person_arrays, rate_point, start_person
 from acbfi.search.exact.robustness import (
     HOLDS,
@@ -122,12 +123,14 @@ def _check_boxes(
 class Prover:
     "A checker that speaks for every value. It is for one person, or for one with each box."
 
-    def __init__(self, problem: Problem, X: Floats) -> None:
-        X, arrays = np.atleast_2d(X), search_arrays(problem).copy()
+    def __init__(self, problem: Problem, X: Floats, fills: Gaps = ()) -> None:
+        "Every box must fill just the gaps `fills`."
+        filled = with_fills(problem, fills)
+        X, arrays = np.atleast_2d(X), search_arrays(filled).copy()
         self.problem, self.x, self.arrays, self.may_try_again = problem, X[0], arrays, True
-        self.space = robustness_workspace(arrays, problem)
+        self.space = robustness_workspace(arrays, filled)
         self.search = arrays, person_arrays(arrays), self.space
-        self.people = tuple(map(kernel_ready, (X, problem.features.without_codes(X), levels_for(problem, X))))
+        self.people = tuple(map(kernel_ready, (*filled.features.starts(X), levels_for(filled, X))))
 
     def _run(
         self, boxes: Floats, m: int, end: int, values: Floats, most_ties: int = 0
@@ -228,7 +231,7 @@ class Sampler:
 def _far_ends(limits: Any, grid: Floats, listed: Flags, distances: Floats, X: Floats, ends: Floats) -> None:
     for i in range(len(ends)):
         for j, value in enumerate(ends[i]):
-            if not np.isnan(value) and value != X[i, j]:
+            if abs(value - X[i, j]) > 0:  # a true value, stated for a gap, can't be overshot
                 ends[i, j] = overshot(
                     limits[j], grid, listed[j], value, distances[j] if value > X[i, j] else -distances[j]
                 )
@@ -237,7 +240,7 @@ def _far_ends(limits: Any, grid: Floats, listed: Flags, distances: Floats, X: Fl
 def overshoot_boxes(problem: Problem, X: Floats, A: Floats) -> Floats:
     "For each row of actions, the lows and the highs of its overshoots."
     ends, features = kernel_ready(A.copy()), problem.features
-    starts = kernel_ready(problem.propagator.left_at(X, A, problem.schema))
+    starts = kernel_ready(features.without_codes(problem.propagator.left_at(X, A, problem.schema)))
     _far_ends(features.limits, features.grid, problem.listed, problem.overshoots, starts, ends)
     return np.stack([np.minimum(A, ends), np.maximum(A, ends)], axis=1)
 
@@ -313,9 +316,11 @@ def ties_refused_in_versions(problem: Problem, X: Floats, A: Floats) -> Iterator
     "Each plan with near ties in other versions that the real model refuses, and their signatures."
     owner, Y, allowed = rows_in_versions(problem, X, A)
     if len(owner) and (refused := allowed & ~problem.judge(Y, before=X[owner]).met).any():
-        owner, signatures = owner[refused], np.empty(refused.sum())
-        prover = Prover(problem, X[owner])
-        _sign_rows(prover.search, prover.people, kernel_ready(Y[refused]), signatures)
+        owner, Y, signatures = owner[refused], Y[refused], np.empty(refused.sum())
+        for fills, rows in by_fills(problem, X[owner], A[owner]):
+            prover = Prover(problem, X[owner[rows]], fills)
+            _sign_rows(prover.search, prover.people, kernel_ready(Y[rows]), own := np.empty(len(rows)))
+            signatures[rows] = own
         for i in np.unique(owner[signatures != SURE]).tolist():
             yield i, signatures[(owner == i) & (signatures != SURE)]
 
@@ -394,8 +399,11 @@ def prove_overshoots(problem: Problem, X: Floats, A: Floats) -> OvershootProof:
     "For rows that the exact search can take."
     if not len(X):
         return OvershootProof(np.zeros(0, bool), np.zeros(0, np.int64), A, np.zeros(0))
-    boxes = overshoot_boxes(problem, X, A)
-    survives, tied, ties, signatures = Prover(problem, X).hold_with_ties(boxes)
+    boxes, survives, parts = overshoot_boxes(problem, X, A), np.empty(len(A), bool), []
+    for fills, rows in by_fills(problem, X, A):
+        survives[rows], tied, ties, signatures = Prover(problem, X[rows], fills).hold_with_ties(boxes[rows])
+        parts.append((rows[tied], ties, signatures))
+    tied, ties, signatures = map(np.concatenate, zip(*parts, strict=True))
     owner, corners = _corners(boxes)
     owner, signatures = np.append(tied, owner), np.append(signatures, np.full(len(owner), np.nan))
     needed = survives[owner]

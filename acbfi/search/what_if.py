@@ -160,7 +160,11 @@ def objections(problem: Problem, action: Action, X: Floats, new: Floats) -> Iter
     facts += [np.isin(new, feature.grid)] if feature.step is None else []
     for kind in _kinds(np.arange(len(who)), facts):
         i = kind[0]
-        if np.isinf(new[i]) and action.term.op != "constant" and not limits[0, i]:
+        if (
+            np.isinf(new[i])
+            and action.term.op != "constant"
+            and (not limits[0, i] or features.is_open_gap(j, now[i]))
+        ):
             yield (
                 who[kind],
                 f"{features.quoted_name(j)} can't be set to {action.words}: that has no value for this row.",

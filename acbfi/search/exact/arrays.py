@@ -158,9 +158,13 @@ def _laid_out(problem: Problem) -> SearchArrays:
     nodes, roots = joined_trees([(margin.nodes, margin.roots) for margin, _ in sums])
     slopes = np.array([sign * margin.slopes for margin, sign in sums]).reshape(-1, d)
     linear = np.array(
-        [propagator.descendants[j] and is_linear(propagator.arrays, j, movable) for j in movers], bool
+        [
+            propagator.descendants[j] and is_linear(propagator.arrays, j, np.append(movable, False))
+            for j in movers
+        ],
+        bool,
     )
-    in_edges = _in_edges(propagator.arrays, movers, places, linear)
+    in_edges = _in_edges(propagator.arrays, movers, np.append(places, -1), linear)
     smooth = [margin.smooth for margin, _ in sums if margin.smooth is not None]
     # Each mix of switches is compiled apart, so each switch turns on those before it.
     rich = compiled_if(smooth or (conditions["program"] >= 0).any() or propagator.arrays.has_curves)

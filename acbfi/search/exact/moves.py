@@ -97,12 +97,14 @@ def _add_flows(
 
 @inner_kernel
 def trace_flows(
-    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, multiplier: float
+    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, multiplier: float, part: int
 ) -> float:
     "Fill in each move's `gain` and `cost`. The most that rounding can add to `gain - multiplier * cost`."
     for number, move in enumerate(moves):
         j = arrays.movers[mover_of(number)]
         move.gain, move.cost = slopes[j] if goes_up(number) else -slopes[j], move.unit
+        if part >= 0:  # a smooth part, whose slope differs from one side to the other
+            move.gain += arrays.smooth.terms.rises[part, j, number % 2]
     return _add_flows(arrays.has_lines, arrays, person, moves, multiplier)
 
 
@@ -179,7 +181,7 @@ def list_moves(arrays: SearchArrays, person: PersonArrays, moves: Any, hull: Flo
         down.unit = up.unit = limits[j].rate
         hull[move_of(m, False)], hull[move_of(m, True)] = -np.inf, np.inf
     for turn in range(_TIGHTENINGS if arrays.has_flows and budget < np.inf else 1):
-        allowance = trace_flows(arrays, person, moves, arrays.no_slopes, np.float64(1))
+        allowance = trace_flows(arrays, person, moves, arrays.no_slopes, np.float64(1), np.int64(-1))
         allowance = allowance if turn else 0.0  # no flow passes on the first turn, so none is rounded
         _narrow_hull(arrays, person, moves, hull, max(budget, 0.0) + allowance)
     for number, move in enumerate(moves):

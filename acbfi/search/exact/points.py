@@ -37,7 +37,7 @@ class PersonArrays(NamedTuple):
 
     state: Any  # One record
     row: Floats
-    known: Floats  # The row with special codes as gaps
+    known: Floats  # The row with special codes as gaps, and one more gap for the edges that read nothing
     trends: Floats  # By feature: the way that helps, -1 or 1; or 0
     levels: Floats  # By condition: `reject_below` and `accept_from`
     active: Flags  # By condition: it applies, and isn't waiting
@@ -49,7 +49,7 @@ class PersonArrays(NamedTuple):
 
 def person_arrays(arrays: SearchArrays) -> PersonArrays:
     d, count = len(arrays.places), len(arrays.conditions)
-    row, known = np.empty((2, d))
+    row, known = np.empty(d), np.full(d + 1, np.nan)
     lows, highs = np.empty((2, 2 * d + len(arrays.sums)))
     levels, active = np.empty((count, 2)), np.empty(count, bool)
     walking, leaves = np.empty((2, len(arrays.roots)), np.uint32), np.empty(len(arrays.roots))

@@ -7,6 +7,7 @@ __all__ = ['WORK_LIMIT', 'NEAR_TIES', 'LEAVES', 'Proof', 'exact_search']
 
 # %% ../../../nbs/07_exact_search.ipynb #7e6c106d
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ import numpy as np
 from ..._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from ..._util.kernels import by_reference, draw_number, inner_kernel, kernel
 from ...problem import Problem
+from ...scm.propagation import Actions
 from .arrays import SearchArrays, levels_for, search_arrays
 from .box_bounds import box_workspace
 from .box_search import BoxSearch
+from .fills import sets_of_gaps, with_fills
 from .leaves import reachable_leaves
 from acbfi.search.exact.points import (
     STATE,
@@ -33,6 +36,7 @@ from .robustness import robustness_workspace
 from .subset_search import search_sets
 from .tree_bounds import SetStack, set_stack
 from ..rounds import Proposal
+from ...table.cost import objective_of
 
 # %% ../../../nbs/07_exact_search.ipynb #2129dc3e
 WORK_LIMIT = 200_000_000  # For one person: a second or two
@@ -200,23 +204,22 @@ def _search_everyone(problem: Problem, memory: int, people: _People) -> None:
             other.result()
 
 # %% ../../../nbs/07_exact_search.ipynb #ead04243
-def exact_search(
+def _search_once(
     problem: Problem,
-    X: Floats,  # Rows that the fast copies know
-    memory: int = 1,  # Multiplies the workspace for leaves and near ties
-    refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
-    max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
-    max_pushes: Floats | None = None,  # By person and feature, in place of the problem's
-    until_first: bool = False,  # Leave everyone after the first sure plan undecided
-    trusts_ties: bool = False,  # Take near ties for sure plans. If the real model refuses one, nothing dearer is known
+    X: Floats,
+    refused: Floats | None,
+    max_changes: Floats | None,
+    max_pushes: Floats | None,
+    memory: int,
+    until_first: bool,
+    trusts_ties: bool,
 ) -> tuple[Proposal, Proof]:
-    "Each person's cheapest sure plan, after any cheaper near ties."
     movers = search_arrays(problem).movers
     found = _candidates((len(X), 1 + NEAR_TIES * memory), len(movers))
     if max_pushes is None and problem.max_pushes is not None:
         max_pushes = np.tile(problem.max_pushes, (len(X), 1))
     optional = refused, max_changes, max_pushes, problem.trends_at(X)
-    inputs = [X, problem.features.without_codes(X), levels_for(problem, X)]
+    inputs = [*problem.features.starts(X), levels_for(problem, X)]
     inputs += [X[:, :0] if each is None else each for each in optional]
     rows, known, levels, refused, max_changes, max_pushes, trends = map(kernel_ready, inputs)
     states = np.zeros(len(X), STATE)
@@ -238,3 +241,64 @@ def exact_search(
     return Proposal(
         who, actions, states["points"], np.zeros(len(X), np.int64), np.full(len(X), np.nan)
     ), proof
+
+# %% ../../../nbs/07_exact_search.ipynb #77a488af
+_MOST_SETS = 2000  # Of one person's gaps
+
+
+def _with_gaps_filled(
+    problem: Problem, X: Floats, search: Callable[[Problem, Ints], tuple[Proposal, Proof]]
+) -> tuple[Proposal, Proof]:
+    proposal, proof = search(problem, np.arange(len(X)))
+    (finished, _, bound, cramped), found = proof, [(proposal.who, proposal.actions)]
+    ceilings, left = np.where(finished, bound, np.inf), np.where(finished, _MOST_SETS, 0)
+    for gaps, people, least in sets_of_gaps(problem, problem.features.open_gaps(X), ceilings):
+        # Whoever has used up the work gets no proof, and the general search.
+        tired, people = people[left[people] == 0], people[left[people] > 0]
+        bound[tired], finished[tired], ceilings[tired] = np.minimum(bound[tired], least), False, 0
+        if len(people):
+            more, own = search(with_fills(problem, gaps), people)
+            found.append((people[more.who], more.actions))
+            proposal.evaluations[people] += more.evaluations
+            bound[people] = np.minimum(bound[people], np.maximum(own.bound, least))
+            ceilings[people] = np.minimum(ceilings[people], np.where(own.cheapest, own.bound, np.inf))
+            left[people] = np.where(own.cheapest, left[people] - 1, 0)
+            cramped[people] |= own.needs_more_memory
+    finished &= ceilings <= bound
+    who, actions = map(np.concatenate, zip(*found, strict=True))
+    cost = problem.apply(X, Actions.of(actions)._replace(who=who), problem.trends_at(X))[1]
+    objective = objective_of(cost, (~np.isnan(actions)).sum(axis=1), problem.lever_penalty)
+    # One that isn't allowed after all is kept, so that the surprise costs the proof.
+    kept = np.flatnonzero(
+        ~finished[who] | np.isinf(cost) | (objective <= bound[who] * (1 + 1e-12) + problem.slack)
+    )
+    kept = kept[np.lexsort((objective[kept], who[kept]))]
+    return proposal._replace(who=who[kept], actions=actions[kept]), Proof(
+        finished, np.isinf(bound), bound, cramped
+    )
+
+
+def exact_search(
+    problem: Problem,
+    X: Floats,  # Rows that the fast copies know
+    memory: int = 1,  # Multiplies the workspace for leaves and near ties
+    refused: Floats | None = None,  # By person: near ties among overshoots that the real model has refused
+    max_changes: Floats | None = None,  # By person and feature, in place of the levers' own
+    max_pushes: Floats | None = None,  # By person and feature, in place of the problem's
+    until_first: bool = False,  # Leave everyone after the first sure plan undecided
+    trusts_ties: bool = False,  # Take near ties for sure plans. If the real model refuses one, nothing dearer is known
+) -> tuple[Proposal, Proof]:
+    "Each person's cheapest sure plan, after any cheaper near ties."
+    options = memory, until_first, trusts_ties
+    if not problem.features.fillable or not (gaps := problem.features.open_gaps(X)).any():
+        return _search_once(problem, X, refused, max_changes, max_pushes, *options)
+
+    def search(own: Problem, people: Ints) -> tuple[Proposal, Proof]:
+        ties = None if refused is None else refused[people]
+        changes, pushes = (
+            None if most is None else np.where(gaps, np.inf, most)[people]
+            for most in (max_changes, max_pushes)
+        )
+        return _search_once(own, X[people], ties, changes, pushes, *options)
+
+    return _with_gaps_filled(problem, X, search)

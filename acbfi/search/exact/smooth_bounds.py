@@ -80,7 +80,7 @@ class SmoothArrays(NamedTuple):
 def _input_record(each: Any, store: Any) -> tuple[int, ...]:
     straight = each.slope is not None
     line: Any = np.append(each.slope, each.intercept) if straight else []
-    places = map(store, (each.outputs, each.gap, each.values, each.table, line))
+    places = map(store, (each.outputs, np.nan_to_num(each.gap), each.values, each.table, line))
     return len(each.outputs), len(each.values), straight, *places
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #2d6bdd37

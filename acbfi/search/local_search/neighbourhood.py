@@ -14,6 +14,7 @@ import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints, kernel_ready
 from ..._util.kernels import count_upto, fused_kernel, inner_kernel, kernel
+from ...table.feature import Feature
 from ...table.features import Features
 from ...table.limits import is_stuck, window
 
@@ -57,6 +58,11 @@ def step_maps_of(features: Features, keepable: Flags, X: Floats) -> Any:
     step_maps["now"], step_maps["flat"] = X, limits["flat"]
     step_maps["fixed"], step_maps["rate"] = limits["fixed"], limits["rate"]
     step_maps["rate_down"] = step_maps["rate_up"] = limits["fixed"] + limits["rate"]
+    if features.fillable:  # every value of a gap costs the same
+        gaps = features.open_gaps(X)
+        fills = np.broadcast_to(limits["fill"], X.shape)[gaps]
+        for name, value in (("flat", 1), ("rate", 0), ("fixed", fills), ("rate_up", fills)):
+            step_maps[name][gaps] = value
     return step_maps
 
 
@@ -131,6 +137,10 @@ def furthest(step_map: Any, grid: Floats, step: int, allowance: float) -> int:
 _CATEGORIES = 400  # The commonest values of an unordered lever that get a ray
 
 
+def _spread_values(feature: Feature) -> Floats:
+    return np.unique([*feature.grid[[0, -1]], *feature.profile.quantiles[5::10]])
+
+
 def rays_of(features: Features, step_maps: Any) -> Ints:
     "By person and ray: its feature, its first step and its last."
     ranked = np.array([j for j in features.levers if features.each[j].ranked], dtype=np.int64)
@@ -143,6 +153,13 @@ def rays_of(features: Features, step_maps: Any) -> Ints:
         values = np.tile(common[np.isin(common, feature.grid)][:_CATEGORIES], (len(step_maps), 1))
         steps = steps_to(features, step_maps[:, [j]], np.full(values.shape, j), values)
         steps[values_at(step_maps[:, [j]], features.grid, steps) != values] = 0
+        levers.append(np.full(values.shape[1], j))
+        firsts.append(steps)
+        ends.append(steps)
+    for j in (j for j in features.fillable if features.each[j].ranked):  # a gap's values are like labels
+        own, values = step_maps[:, [j]], np.tile(_spread_values(features.each[j]), (len(step_maps), 1))
+        steps = steps_to(features, own, np.full(values.shape, j), values)
+        steps[~features.open_gaps(step_maps["now"])[:, j]] = 0
         levers.append(np.full(values.shape[1], j))
         firsts.append(steps)
         ends.append(steps)
