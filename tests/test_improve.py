@@ -1,4 +1,4 @@
-"""`improve` and `tradeoff`, against the level of every allowed plan by the real model."""
+"""`improve`, `tradeoff` and a threshold for each row, against the level of every allowed plan by the real model."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ import test_versions
 from families import FAMILIES
 from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from test_exactness import make_world
 from test_rules import add_rules, as_stored
 from test_safeguards import random_trends, toward
@@ -43,7 +43,9 @@ def scorer(model, desired):
 
 def level_of(scores, desired):
     low, high = desired if isinstance(desired, tuple) else (0, None)
-    ends = [scores - low] * (low is not None) + ([] if high is None else [high - scores])
+    ends = [
+        sign * (scores - end) for sign, end in ((1, low), (-1, high)) if end is not None and np.isfinite(end)
+    ]
     return np.min(ends + [0 * scores] * (len(ends) == 2), axis=0)
 
 
@@ -132,9 +134,13 @@ def worst_overshoots(world, row, plans, level, tolerance, only_allowed):
     return pd.Series(np.where(np.isfinite(cost), level(rows), -np.inf)).groupby(owners).min().to_numpy()
 
 
-@pytest.mark.parametrize("seed", range(10 * SEEDS))
+@pytest.mark.parametrize("seed", range(6 * SEEDS))
 def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
     rng, world, models, domain, goal, meets = test_versions.make_case(seed)
+    if isinstance(goal, tuple):  # a challenger that may be outside the interval while the model is inside
+        models.append(Ridge().fit(world.X, models[0].predict(world.X)))
+        meets = lambda rows: np.all([level_of(m.predict(rows), goal) == 0 for m in models], axis=0)  # noqa: E731
+    tolerance = [None, None, 0, 0.4][rng.integers(2 if seed % 3 == 2 else 4)]
     scores, opaque, budget = (
         [scorer(model, goal) for model in models],
         seed % 3 == 2,
@@ -142,10 +148,17 @@ def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
     )
     desired = goal if isinstance(goal, tuple) or not opaque else (0.5, None)
     first, *others = scores if opaque else models
-    explainer = Explainer(first, world.X, domain, desired=desired, challengers=others, max_levers=2)
+    explainer = Explainer(
+        first, world.X, domain, desired=desired, challengers=others, max_levers=2, tolerance=tolerance
+    )
     patched, own = random_trends(rng, explainer, world.allowed, 12)
     with patched:
         answers = explainer.improve_many(world.X.head(2), budget)
+        frontier = explainer.tradeoff(world.X.head(1), 4, budget=budget)
+        thresholds = rng.uniform(0.4, 0.9, 2)
+        advice = (
+            [] if isinstance(goal, tuple) else explainer.prescribe_many(world.X.head(2), threshold=thresholds)
+        )
 
     def level(rows):
         return np.min([level_of(score(rows), desired) for score in scores], axis=0)
@@ -158,11 +171,28 @@ def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
         rows, cost = affordable(versions[0], row, plans, trends, budget)
         played, costs = zip(*(version.play(row, plans) for version in versions), strict=True)
         in_versions = np.where(np.isfinite(costs), level(pd.concat(played)).reshape(20, -1), -np.inf)
-        levels = np.minimum(
-            worst_overshoots(versions[0], row, plans, level, 0.25, opaque), in_versions.min(axis=0)
+        overshot = worst_overshoots(
+            versions[0], row, plans, level, 0.25 if tolerance is None else tolerance, opaque
         )
+        levels = np.minimum(overshot, in_versions.min(axis=0))
         chosen = check(answer, plans, levels, cost, 0.5, precision_of(explainer))
-        assert opaque or answer.success == meets(rows)[chosen or 0]
+        assert opaque or tolerance or answer.success == meets(rows)[chosen or 0]
+        for plan in frontier[1:] if i == 0 else ():
+            check(
+                plan,
+                plans,
+                levels,
+                np.where(cost <= plan.cost + 1e-9, cost, np.inf),
+                0.5,
+                precision_of(explainer),
+            )
+        if advice:  # a threshold for each row, with the trends as a charge
+            needed = thresholds[i] - (0.5 if opaque else 0)
+            valid, keeps = (overshot if tolerance else in_versions[0]) >= needed, levels >= needed
+            objective = versions[0].play(row, plans, trends, 0.5)[1] + [0.5 * len(plan) for plan in plans]
+            status = "already_met" if valid[0] else "optimal" if valid.any() else "infeasible"
+            best = objective[keeps if keeps.any() else valid].min(initial=np.inf)
+            assert (advice[i].status, advice[i].bound) == (status, pytest.approx(best))
 
 
 RNG = np.random.default_rng(0)
@@ -199,9 +229,7 @@ def test_a_batch_gives_what_each_row_gets_and_a_bad_row_spoils_only_itself(tmp_p
 
 def test_the_message_says_what_is_proved_and_that_it_falls_short(explainer):
     plan = explainer.improve(ROW, budget=1)
-    assert (
-        "falls short of the goal" in plan.message and "does better for a cost of at most 1." in plan.message
-    )
+    assert "falls short of the goal" in plan.message and "do better for a cost of at most 1." in plan.message
     nothing = explainer.improve({"a": 39, "b": 0, "c": 39})
     assert (nothing.status, nothing.success) == ("infeasible", True) and "met already" in nothing.message
 

@@ -1,7 +1,6 @@
-"""A threshold on a call gives what an explainer with that threshold gives, and what brute force does."""
+"""A threshold on a call gives what an explainer with that threshold gives. Brute force is in test_improve.py."""
 
 import json
-import os
 import pickle
 
 import numpy as np
@@ -16,7 +15,6 @@ from sklearn.svm import LinearSVC
 from acbfi import Domain, Explainer, Label, Lever, Plans, durability, plots
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(RNG.integers(0, 30, (400, 3)), columns=[*"abc"])
 SIGNAL = (X - 15) @ [0.12, -0.1, 0.05] + RNG.logistic(size=400)

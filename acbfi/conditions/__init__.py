@@ -107,7 +107,7 @@ class ModelCondition(Condition):
     copy: FastCopy | None
     why_no_copy: str = ""
     own: OwnGoals | None = None  # In place of the goal's one interval
-    moved: bool = False  # The cut-off is this call's, and not the explainer's
+    original: Goal | None = None  # The explainer's, if the cut-off is this call's
     can_lift: ClassVar[bool] = False
 
     def within(self, low: float, high: float, own: OwnGoals | None = None) -> Self:
@@ -120,7 +120,8 @@ class ModelCondition(Condition):
         )
         if copy is not None:
             copy = replace(copy, model=model, requirements=copy.cut_offs.requirements(low, high))
-        return replace(self, asked=self.asked.within(low, high), model=model, copy=copy, own=own, moved=True)
+        asked, original = self.asked.within(low, high), self.original or self.model.goal
+        return replace(self, asked=asked, model=model, copy=copy, own=own, original=original)
 
     def intervals(self, X: Floats) -> Floats:
         "The least and the most that each person's score may be."

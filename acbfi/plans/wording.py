@@ -253,7 +253,7 @@ class PlanWording:
         if results.success[0]:
             phrases.append("that meets the goal" if acts else "the goal is met already")
         else:
-            phrases += [self.goal_phrase, "this falls short of the goal"]
+            phrases += [self.goal_phrase, *["this plan falls short of the goal"] * acts]
         if not acts and not np.isnan(results.cost[0]):  # the start of a frontier
             return phrases
         within = "" if settings.budget is None else f" for a cost of at most {brief(settings.budget)}"
@@ -262,12 +262,12 @@ class PlanWording:
             return [*phrases, f"no plan was found that does better{within}, though one may exist"]
         kept = [
             *["keeps the safeguards"] * settings.safeguards,
-            *["allows for the tolerance"] * bool(settings.tolerance and not settings.gives_way),
             *["meets the policy"] * bool(settings.policy),
         ]
         which = f" that {joined(kept)}" if kept else ""
         by = ", by the least favourable model" if settings.challengers else ""
-        return [*phrases, f"{self._no_plan}{which} does better{within}{by}"]
+        does = "can be relied on to do" if settings.safeguards or settings.tolerance else "does"
+        return [*phrases, f"{self._no_plan}{which} {does} better{within}{by}"]
 
     def _verdict_phrases(self) -> list[str]:
         results, settings = self.labelled.results, self.labelled.settings

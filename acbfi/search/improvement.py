@@ -63,7 +63,7 @@ class _Scale:
     def levels(self, scores: Sequence[Floats]) -> Floats:
         "By row, from each model's scores."
         (low, high), finite = self._zero, np.clip(scores, -_HUGE, _HUGE)
-        return np.asarray(np.minimum(finite - low, high - finite).min(axis=0))
+        return np.asarray(np.minimum(finite - low, high - finite).min(axis=0).clip(max=self.top))
 
     def goals(self, X: Floats) -> Floats:
         "The level at which each person meets their goal."
@@ -302,27 +302,33 @@ def improve(problem: Problem, X: Floats) -> ResultArrays:
     return results
 
 # %% ../../nbs/internals/09_search/14_improvement.ipynb #e6d5d6c4
-def _widest_gap(tried: dict[float, ResultArrays]) -> float | None:
-    "The middle of the widest stretch of budgets for which the best plan isn't known."
-    budgets = sorted(tried)
-    gaps = [(np.nan_to_num(tried[high].cost[0]) - low, low) for low, high in pairwise(budgets)]
-    width, low = max(gaps, default=(0, 0))
-    return low + width / 2 if width > 0 else None
+def _level(scale: _Scale, plan: ResultArrays) -> float:
+    return float(scale.levels([plan.score_after])[0])
 
 
-def _frontier(problem: Problem, start: ResultArrays, tried: dict[float, ResultArrays]) -> list[ResultArrays]:
-    scale, (*others, best) = _Scale(problem), (tried[budget] for budget in sorted(tried))
+def _next_budget(scale: _Scale, tried: dict[float, ResultArrays]) -> float | None:
+    "The middle of the largest rectangle, if there is one."
+    rectangles = [(0.0, 0.0)]
+    for low, high in pairwise(sorted(tried)):
+        cost, rise = (
+            float(np.nan_to_num(tried[high].cost[0])),
+            _level(scale, tried[high]) - _level(scale, tried[low]),
+        )
+        rectangles.append((max(cost - low, 0) * rise, (low + cost) / 2))
+    area, middle = max(rectangles)
+    return middle if area > 0 else None
 
-    def level(plan: ResultArrays) -> float:
-        return float(scale.levels([plan.score_after])[0])
 
-    kept = [start]
-    for plan in sorted(
-        (plan for plan in others if plan.cost[0] < best.cost[0]), key=lambda plan: plan.cost[0]
-    ):
-        if plan.acted.any() and level(kept[-1]) < level(plan) < level(best):
+def _frontier(scale: _Scale, plans: list[ResultArrays], best: ResultArrays) -> list[ResultArrays]:
+    "The first of `plans`, those that are worth their cost, and the `best`."
+    kept, cheaper = plans[:1], [plan for plan in plans if plan.cost[0] < best.cost[0]]
+    for plan in sorted(cheaper, key=lambda plan: plan.cost[0]):
+        if _level(scale, kept[-1]) < _level(scale, plan) < _level(scale, best):
             kept.append(plan)
     return [*kept, best]
+
+
+_TRIES_PER_PLAN = 3
 
 
 def tradeoff(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
@@ -331,13 +337,11 @@ def tradeoff(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
     if not best.acted.any():
         return [best]
     start.cost[0], start.status[0] = 0, Status.already_met if start.enough[0] else Status.not_found
-    tried = {0.0: start, float(best.cost[0]): best}
-    budgets = np.linspace(0, best.cost[0], most)[1:-1].tolist() if best.cost[0] else []
-    for _ in range(2 * most):
-        if (
-            len(_frontier(problem, start, tried)) >= most
-            or (budget := budgets.pop() if budgets else _widest_gap(tried)) is None
-        ):
-            break
+    scale, tried = _Scale(problem), {0.0: start, float(best.cost[0]): best}
+    plans = [start, best]
+    while (
+        len(plans) < most and len(tried) < _TRIES_PER_PLAN * most and (budget := _next_budget(scale, tried))
+    ):
         tried[budget] = improve(replace(problem, max_cost=budget), x[None])
-    return _frontier(problem, start, tried)
+        plans = _frontier(scale, list(tried.values()), best)
+    return plans

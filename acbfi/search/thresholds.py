@@ -49,7 +49,7 @@ def with_threshold(problem: Problem, threshold: Any) -> Problem:
 def threshold_of(problem: Problem) -> float:
     "The threshold that `with_threshold` gave to `problem`, or NaN."
     low, high = problem.goal.interval
-    return math.nan if not problem.model_conditions[0].moved else low if math.isfinite(low) else high
+    return math.nan if problem.model_conditions[0].original is None else low if math.isfinite(low) else high
 
 
 def for_person(problem: Problem, x: Floats) -> Problem:
