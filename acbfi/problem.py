@@ -267,7 +267,7 @@ class Problem:
         "By person and feature: its trend toward the goal. `None` if trends aren't charged for."
         if self.trends is None:
             return None
-        low, high = self.goal.interval
+        low, high = (self.model_conditions[0].original or self.goal).interval
         trends = self.trends.at(X)
         trends[self.features.open_gaps(X)] = 0  # a true value isn't chosen, so it goes against nothing
         if np.isinf([low, high]).any():

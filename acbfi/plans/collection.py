@@ -23,7 +23,7 @@ from .records import read_records, write_records
 from .summary import Outcomes, outcomes_of, summary
 from .wording import PlanWording
 from ..problem import Problem
-from ..search.results import Status
+from ..search.results import IMPROVING, Status
 from ..table.columns import Numbers
 
 # %% ../../nbs/internals/10_plans/06_collection.ipynb #2ca415d4
@@ -250,6 +250,8 @@ class Plans(Sequence[Plan]):
             closed := np.count_nonzero(np.isnan(results.cost) & (results.status != Status.invalid_row))
         ):
             tally += f". {closed:,} can't take part"
+        if self._labelled.settings.method in IMPROVING and tally:
+            tally += f". The goal is met by {np.count_nonzero(self._labelled.results.success):,}"
         if cautioned := np.count_nonzero(self._caution_counts()):
             tally += f". {cautioned:,} {'has' if cautioned == 1 else 'have'} cautions"
         return f"{counted(len(self), 'plan')}: {tally}." if tally else "0 plans."

@@ -87,9 +87,10 @@ def decomposition(diagnosis: Diagnosis, ax: Axes | None = None, *, top: int = 15
     _paired_bars(ax, table, {"c_g1": ("main effect (C_G1)", BLUE), "c_g4": ("interaction (C_G4)", ORANGE)})
     for label, target in zip(ax.get_yticklabels(), table["target"], strict=True):
         label.set_fontweight("bold" if target else "normal")
-    ax.set_xlabel(
-        f"Gain toward the goal, in {literal(diagnosis.words.score_name(diagnosis.goal), 48)}", fontsize=FONT
-    )
+    words, goal = diagnosis.words, diagnosis.goal
+    falls = words.score_sign(goal) < 0 and goal.interval[1] == np.inf
+    gain = "Fall in" if falls else "Gain toward the goal, in"
+    ax.set_xlabel(f"{gain} {literal(words.score_name(goal), 48)}", fontsize=FONT)
     heading(ax, "Effects, with targets in bold", len(table), len(diagnosis.effects))
     return ax
 
