@@ -49,7 +49,7 @@ class Equations:
         values: dict[str, Any] = {}
         for name in dict.fromkeys([*(name for name in self.noise if name not in self.rules), *self.rules]):
             known = values | {"u": noise[name].to_numpy() if name in noise else None}
-            rule = self.rules.get(name, lambda u: u)
+            rule: Callable[..., Any] = self.rules.get(name, lambda u: u)
             value = rule(*(known[parent] for parent in inspect.signature(rule).parameters))
             if name in actions:
                 value = np.where(actions[name].isna(), value, actions[name])

@@ -322,7 +322,7 @@ def causal_graph(source: Plan | Explainer | SCM | Domain, ax: Axes | None = None
 
 # %% ../../nbs/internals/16_plots/04_graphs.ipynb #684810df
 def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pairs: int = 6) -> Axes:
-    """The graph, with each mechanism's held-out fit and the independences that the data contradicts.
+    """The graph, with each mechanism's held-out fit and missed patterns, and the contradicted independences.
 
     Parameters
     ----------
@@ -351,7 +351,11 @@ def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pai
     failed = check.contradicted.iloc[strongest(check.contradicted["effect"], pairs)]
     contradictions = list(zip(failed["feature"], failed["other"], strict=True))
     fits = {name: [f"fit {fit:z.2f}"] for name, fit in check.mechanisms["fit"].dropna().items()}
-    contradicted = list(dict.fromkeys(name for pair in contradictions for name in pair))
+    missed = dict.fromkeys(zip(check.missed["child"], check.missed["pattern"], strict=True))
+    for child, pattern in missed:
+        fits.setdefault(child, []).append(f"{pattern} missed")
+    flagged = [*(name for pair in contradictions for name in pair), *check.missed["child"]]
+    contradicted = list(dict.fromkeys(flagged))
     every = {
         name: Box(
             [shorten(check.words.name(name)), *fits.get(name, [])],
@@ -365,7 +369,10 @@ def graph_check(check: GraphCheck, ax: Axes | None = None, *, top: int = 30, pai
 
     def finish(ax: Axes) -> None:
         count, drawn = len(check.contradicted), sum(set(pair) <= set(boxes) for pair in contradictions)
-        heading(ax, f"The graph against the data: {counted(count, 'contradiction')}", len(boxes), len(every))
+        found = counted(count, "contradiction") + (
+            f", {counted(len(missed), 'missed pattern')}" if missed else ""
+        )
+        heading(ax, f"The graph against the data: {found}", len(boxes), len(every))
         if drawn:
             which = f" (the largest {drawn})" if drawn < count else ""
             legend(

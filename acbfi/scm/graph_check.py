@@ -18,7 +18,7 @@ import pandas as pd
 from .._util.arrays import Flags, Floats
 from .._util.text import Name, counted, html
 from ..domain.labels import Words
-from .forms import Mechanism, design_of
+from .forms import Linear, Mechanism, design_of
 from .mechanisms import fit_mechanism
 from .propagation import Propagator
 from ..table.columns import Numbers
@@ -232,11 +232,11 @@ def _noise(features: Features, X: Floats, j: int, mechanism: Mechanism) -> Float
         guess, truth = guess[:, common], 1.0 * (truth == mechanism.levels[common])
     elif not isinstance(features.each[j].column, Numbers):  # a function names one label
         return np.zeros_like(truth)
-    guess, weight = guess.reshape(truth.shape), 1.0
+    guess, weight = guess.reshape(truth.shape), np.ones((len(X), 1))
     with np.errstate(divide="ignore", invalid="ignore"):
         if mechanism.form == "multiplicative":
             guess, truth = np.log(guess), np.log(truth)
-        if mechanism.spread is not None:
+        if isinstance(mechanism, Linear) and mechanism.spread is not None:
             size = mechanism.size(X)[:, None]
             weight = np.nanmean(size) / size
         known = np.isfinite(truth - guess).all(axis=1)
@@ -251,7 +251,7 @@ def _patterns(features: Features, X: Floats, parents: list[int]) -> Iterator[tup
         if features.each[j].kind in ("number", "integer"):
             ranks = np.polynomial.legendre.legvander(2 * _rank(X[:, j]), _DEGREE)[:, 1:]
             yield [j], np.column_stack([ranks, own[j][:, 0], own[j][:, 0] ** 2])
-            own[j] = ranks[:, :1]
+            own[j] = ranks[:, :1].astype(np.float64)
         else:
             yield [j], own[j]
     for a, b in combinations(parents[:_CROSSED], 2):
