@@ -5,24 +5,33 @@ as keyword arguments for `Explainer`, and a function that says which rows meet t
 """
 
 import warnings
+from copy import deepcopy
 
 import lightgbm
 import numpy as np
+import onnxruntime
 import pandas as pd
+import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 import xgboost
 from catboost import CatBoostClassifier, CatBoostRegressor
 from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
 from optbinning import BinningProcess, Scorecard
-from sklearn import ensemble, linear_model, neural_network, svm
+from skl2onnx import convert_sklearn
+from skl2onnx.common.data_types import FloatTensorType, StringTensorType
+from sklearn import ensemble, linear_model, neural_network, svm, tree
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
+from sksurv.ensemble import ComponentwiseGradientBoostingSurvivalAnalysis, GradientBoostingSurvivalAnalysis
+from sksurv.linear_model import CoxnetSurvivalAnalysis, CoxPHSurvivalAnalysis
+from sksurv.util import Surv
 
 FAMILIES = {}
 
@@ -51,7 +60,8 @@ def prepared(final, text):
 
 def class_goal(rng, model, X, count, predict=None, probabilities=None):
     """A label or a set of them, perhaps with a threshold that some row's probability is exactly on."""
-    predict, probabilities = predict or model.predict, probabilities or getattr(model, "predict_proba", None)
+    if predict is None:
+        predict, probabilities = model.predict, getattr(model, "predict_proba", None)
     labels = sorted(rng.choice(count, rng.integers(1, count), replace=False).tolist())
     goal = {"desired": set(labels) if labels[1:] else labels[0]}
     if probabilities is None or rng.random() < 0.5:
@@ -67,10 +77,10 @@ def class_goal(rng, model, X, count, predict=None, probabilities=None):
     return model, goal | {"threshold": threshold}, lambda rows: share(rows) >= threshold
 
 
-def number_goal(rng, model, X, predict=None):
+def number_goal(rng, model, X, predict=None, lower_by=0.1):
     predict = predict or model.predict
     low, high = (float(end) + 1e-4 for end in np.quantile(predict(X), [0.6, 0.85]))
-    ends = pick(rng, (low, np.inf), (-np.inf, low - 0.1), (low, high))
+    ends = pick(rng, (low, np.inf), (-np.inf, low - lower_by), (low, high))
     return (
         model,
         {"desired": ends},
@@ -337,5 +347,194 @@ def support_vectors(rng, X, y, text):
         CalibratedClassifierCV(svm.SVC(), cv=2, ensemble=False),
     )
     return either(rng, prepared(classifier, text), prepared(svm.SVR(), text), X, y)
+
+
+@family
+def adaboost(rng, X, y, text):
+    trees = tree.DecisionTreeClassifier(max_depth=pick(rng, 1, 3))
+    return classify(
+        rng, prepared(ensemble.AdaBoostClassifier(trees, n_estimators=8, random_state=0), text), X, y
+    )
+
+
+@family
+def one_against_the_rest(rng, X, y, text):
+    return classify(rng, prepared(OneVsRestClassifier(pick(rng, member(rng), svm.LinearSVC())), text), X, y)
+
+
+def follow_up(rng, y):
+    """Times to an event, which a high `y` brings sooner, and whether it came within 12."""
+    times = rng.exponential(8 * np.exp(-np.asarray(y - y.mean()) / y.std())).round(1) + 0.1
+    return np.minimum(times, 12), times < 12
+
+
+def chance_goal(rng, model, X, survival):
+    """`survival` gives each row's chance of reaching a time."""
+    horizon = pick(rng, 3, 5.05, 12)
+    model, goal, meets = number_goal(
+        rng, model, X, lambda rows: 1 - np.asarray(survival(rows, horizon)), 0.01
+    )
+    return model, goal | {"horizon": horizon}, meets
+
+
+@family
+def scikit_survival(rng, X, y, text):
+    final = pick(
+        rng,
+        CoxPHSurvivalAnalysis(alpha=1),
+        CoxnetSurvivalAnalysis(alphas=[0.1, 0.02], fit_baseline_model=True),
+        ComponentwiseGradientBoostingSurvivalAnalysis(n_estimators=20, learning_rate=0.5),
+        *(
+            GradientBoostingSurvivalAnalysis(
+                n_estimators=6, learning_rate=1, dropout_rate=rate, random_state=0
+            )
+            for rate in (0, 0.3)
+        ),
+    )
+    times, events = follow_up(rng, y)
+    model = prepared(final, text).fit(X, Surv.from_arrays(events, times))
+
+    def survival(rows, horizon):
+        """As its survival function has it, without making a curve for each row."""
+        first, risks = (
+            model.predict_survival_function(X[:1])[0],
+            np.exp(model.predict(rows) - model.predict(X[:1])),
+        )
+        return first(horizon) ** risks
+
+    return chance_goal(rng, model, X, survival)
+
+
+@family
+def lifelines_cox(rng, X, y, text):
+    lifelines = pytest.importorskip("lifelines")
+    times, events = follow_up(rng, y)
+    strata = pick(rng, None, text[:1] or ["flag"])
+    whole = [name for name in X.columns[X.notna().all()] if name not in (strata or ())]
+    formula = " + ".join("np.sqrt(a + 1)" if name == "a" and rng.random() < 0.5 else name for name in whole)
+    baseline = pick(rng, {}, {}, {"baseline_estimation_method": "piecewise", "breakpoints": [4]})
+    model = lifelines.CoxPHFitter(penalizer=0.05, **({} if strata else baseline))
+    model.fit(X[whole + (strata or [])].assign(T=times, E=events), "T", "E", formula=formula, strata=strata)
+
+    def survival(rows, horizon):
+        rows = rows.reset_index(drop=True)
+        return model.predict_survival_function(rows, times=[horizon]).iloc[0].sort_index()
+
+    return chance_goal(rng, model, X, survival)
+
+
+def hidden_layers(rng, width):
+    """Two layers of six units, with whatever may stand between them."""
+    from torch import nn
+
+    def activation():
+        piecewise = nn.ReLU(True), nn.LeakyReLU(0.2), nn.PReLU(6), nn.ReLU6(), nn.Hardtanh()
+        curved = nn.Tanh(), nn.ELU(), nn.SELU(), nn.CELU(0.5), nn.GELU(), nn.GELU("tanh"), nn.SiLU()
+        return pick(rng, *piecewise, *curved, nn.Softplus(2), nn.Sigmoid())
+
+    extra = pick(rng, nn.BatchNorm1d(6), nn.Dropout(), nn.Identity())
+    return [nn.Linear(width, 6), extra, activation(), nn.Linear(6, 6), activation()]
+
+
+def trained(module, Z, target, loss):
+    import torch
+
+    optimiser = torch.optim.Adam(module.parameters(), 0.05)
+    for _ in range(20):
+        optimiser.zero_grad()
+        loss(module(Z), target).backward()
+        optimiser.step()
+    return module
+
+
+@family
+def pytorch(rng, X, y, text):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(rng.integers(1000))
+    nn, steps = torch.nn, prepared(None, text)[0].fit(X)
+    dtype, count = pick(rng, torch.float32, torch.float32, torch.float64), pick(rng, 0, 1, 2, 3)
+    Z = torch.tensor(steps.transform(X), dtype=dtype)
+    body = nn.Sequential(*hidden_layers(rng, Z.shape[1]), nn.Linear(6, max(count, 1))).to(dtype)
+    if count < 2:
+        target = torch.tensor(classes_of(y, 2) if count else np.array(y / y.std()), dtype=dtype)[:, None]
+        trained(body, Z, target, nn.BCEWithLogitsLoss() if count else nn.MSELoss())
+    else:
+        trained(body, Z, torch.tensor(classes_of(y, count)), nn.CrossEntropyLoss())
+    last = [nn.Identity(), nn.Sigmoid(), pick(rng, nn.Softmax(1), nn.LogSoftmax(1), nn.Identity())][
+        min(count, 2)
+    ]
+    module = nn.Sequential(body, last)  # left in training mode
+    model, judge = make_pipeline(steps, module), deepcopy(module).eval()
+
+    def output(rows):
+        return judge(torch.tensor(steps.transform(rows), dtype=dtype)).detach().numpy()
+
+    def scores(rows):
+        columns = np.exp(output(rows)) if isinstance(last, nn.LogSoftmax) else output(rows)
+        return columns if count > 1 else np.hstack([1 - columns, columns])
+
+    if not count:
+        return number_goal(rng, model, X, lambda rows: output(rows)[:, 0])
+    probabilities = None if isinstance(last, nn.Identity) else scores
+    return class_goal(rng, model, X, max(count, 2), lambda rows: scores(rows).argmax(axis=1), probabilities)
+
+
+@family
+def skorch_net(rng, X, y, text):
+    torch, skorch = pytest.importorskip("torch"), pytest.importorskip("skorch")
+    torch.manual_seed(rng.integers(1000))
+    nn, steps = torch.nn, prepared(None, text)[0].fit(X)
+    count, options = pick(rng, 0, 1, 2, 3), {"max_epochs": 15, "lr": 0.05, "train_split": None, "verbose": 0}
+    options |= {"optimizer": torch.optim.Adam, "batch_size": -1}
+    Z = steps.transform(X).astype("float32")
+    module = nn.Sequential(*hidden_layers(rng, Z.shape[1]), nn.Linear(6, max(count, 1)))
+    if count == 0:
+        net = skorch.NeuralNetRegressor(module, **options).fit(Z, np.float32(y / y.std())[:, None])
+    elif count == 1:
+        net = skorch.NeuralNetBinaryClassifier(module, threshold=pick(rng, 0.5, 0.3), **options)
+        net.fit(Z, np.float32(classes_of(y, 2)))
+    else:
+        net = skorch.NeuralNetClassifier(module, criterion=nn.CrossEntropyLoss, **options)
+        net.fit(Z, classes_of(y, count))
+    model = make_pipeline(steps, net)
+
+    def ask(method):
+        return lambda rows: method(steps.transform(rows).astype("float32"))
+
+    if not count:
+        return number_goal(rng, model, X, lambda rows: ask(net.predict)(rows)[:, 0])
+    return class_goal(rng, model, X, max(count, 2), ask(net.predict), ask(net.predict_proba))
+
+
+@family
+def onnx_export(rng, X, y, text):
+    """A whole Pipeline, with an input for each column, in float32."""
+    count = pick(rng, 0, 2, 2, 3)
+    options = {"hidden_layer_sizes": (5, 3), "solver": "lbfgs", "max_iter": 25, "alpha": 1, "random_state": 0}
+    if count:
+        boosting = ensemble.GradientBoostingClassifier(n_estimators=5, random_state=0)
+        final = pick(rng, forest(), boosting, logistic(), neural_network.MLPClassifier(**options))
+    else:
+        boosting = ensemble.GradientBoostingRegressor(n_estimators=5, random_state=0)
+        final = pick(rng, boosting, linear_model.Ridge(), neural_network.MLPRegressor(**options))
+    numbers = make_pipeline(SimpleImputer(), pick(rng, StandardScaler(), MinMaxScaler()))
+    parts = [(numbers, [name for name in X if name not in text])] + [(OneHotEncoder(), text)] * bool(text)
+    pipeline = make_pipeline(make_column_transformer(*parts, sparse_threshold=0), final)
+    pipeline.fit(X, classes_of(y, count) if count else y)
+    types = [(name, (StringTensorType if name in text else FloatTensorType)([None, 1])) for name in X]
+    zipped = count and pick(rng, True, False)
+    proto = convert_sklearn(pipeline, initial_types=types, options={"zipmap": zipped} if count else None)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    model = pick(rng, proto, session)
+
+    def run(rows):
+        return session.run(None, {n: rows[[n]].to_numpy(object if n in text else "float32") for n in X})
+
+    if not count:
+        return number_goal(rng, model, X, lambda rows: run(rows)[0][:, 0])
+    return class_goal(
+        rng, model, X, count, lambda rows: run(rows)[0], lambda rows: pd.DataFrame(run(rows)[1])
+    )
+
 
 import term_families  # noqa: E402, F401  (it adds its own)

@@ -187,6 +187,9 @@ def test_finding_the_backends_loads_no_library():
         "category_encoders",
         "feature_engine",
         "imblearn",
+        "sksurv",
+        "lifelines",
+        "skorch",
     ],
 )
 def test_a_library_is_named_only_in_its_backend(library):

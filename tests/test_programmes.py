@@ -20,9 +20,17 @@ from acbfi import Domain, Explainer, Label, Lever, Plans
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 6)))
 # Each action, and the same in Python. `None` leaves the lever alone.
 ACTIONS = {
-    "a": [(4, lambda row: 4), ("a + 2", lambda row: row.a + 2), ("min(a, c)", lambda row: row.c if row.c < row.a else None)],
+    "a": [
+        (4, lambda row: 4),
+        ("a + 2", lambda row: row.a + 2),
+        ("min(a, c)", lambda row: row.c if row.c < row.a else None),
+    ],
     "b": [(0.7, lambda row: 0.7), ("b - 0.2", lambda row: round(row.b - 0.2, 1))],
-    "c": [(5, lambda row: 5), ("c", lambda row: row.c), ("c + 1 if flag else c", lambda row: row.c + 1 if row.flag else None)],
+    "c": [
+        (5, lambda row: 5),
+        ("c", lambda row: row.c),
+        ("c + 1 if flag else c", lambda row: row.c + 1 if row.flag else None),
+    ],
     "d": [(1.5, lambda row: 1.5)],
     "flag": [(1, lambda row: 1), ("1 - flag", lambda row: 1 - row.flag)],
     "spare": [("spare + 1", lambda row: row.spare + 1)],
@@ -55,7 +63,9 @@ def test_what_if_many_equals_the_oracle(seed):
         row = rows.iloc[[i]]
         person = row.iloc[0]
         own = {name: new for name, (_, rule) in chosen.items() if (new := rule(person)) is not None}
-        is_open = all(new == person[name] or new in world.options(name, person[name]) for name, new in own.items())
+        is_open = all(
+            new == person[name] or new in world.options(name, person[name]) for name, new in own.items()
+        )
         after, cost = world.play(row, [own if is_open else {}])
         if not is_open or np.isinf(cost[0]):
             assert np.isnan(plan.cost) and not plan.actions and plan.success == meets(row, row)[0]
@@ -107,7 +117,9 @@ def most_served(world, rows, meets, budget):
             idle = [None] if pd.isna(now) or now in world.options(name, now) else [None, now]
             new = ["closed" if pd.isna(now) else move(now) for move in moves[name]]
             options[name] = [() if value in idle else ((name, value),) for value in new]
-        serves.append([sum(each, ()) in works for names in sets for each in product(*map(options.get, names))])
+        serves.append(
+            [sum(each, ()) in works for names in sets for each in product(*map(options.get, names))]
+        )
     patterns = np.unique(np.array(serves).T, axis=0).astype(int)
     sizes = patterns.sum(axis=1)
     return (sizes + sizes[:, None] - patterns @ patterns.T).max()
@@ -131,13 +143,20 @@ def test_common_actions_equal_brute_force(seed):
     tried = [explainer.what_if_many(as_stored(rows), actions).to_frame() for actions in searched.actions]
     assert len(tried) <= 2 and all(len(actions) <= 2 for actions in searched.actions)
     for i, plan in enumerate(searched.plans):
-        costs = [each.cost.iloc[i] for each in tried if each.success.iloc[i] and each.cost.iloc[i] <= budget + 1e-9]
+        costs = [
+            each.cost.iloc[i] for each in tried if each.success.iloc[i] and each.cost.iloc[i] <= budget + 1e-9
+        ]
         assert plan.success == bool(costs) == pd.notna(searched.given.iloc[i])
         if plan.success:
             row = rows.iloc[[i]]
             after, cost = world.play(row, [plan.actions])
             assert plan.status == "found" and meets(row, after)[0]
-            assert plan.cost == pytest.approx(cost[0]) == min(costs) == tried[searched.given.iloc[i]].cost.iloc[i]
+            assert (
+                plan.cost
+                == pytest.approx(cost[0])
+                == min(costs)
+                == tried[searched.given.iloc[i]].cost.iloc[i]
+            )
             assert all(value in world.options(name, row[name].item()) for name, value in plan.actions.items())
 
 
@@ -145,7 +164,9 @@ def test_the_mean_change_in_an_all_binary_network_is_the_true_effect():
     rng = np.random.default_rng(0)
     old = rng.random(20_000) < 0.5
     treated = rng.random(len(old)) < 0.3 + 0.4 * old  # the old are treated more, and recover less
-    X = pd.DataFrame({"old": old, "treated": treated, "well": rng.random(len(old)) < 0.4 - 0.1 * old + 0.3 * treated})
+    X = pd.DataFrame(
+        {"old": old, "treated": treated, "well": rng.random(len(old)) < 0.4 - 0.1 * old + 0.3 * treated}
+    )
     domain = Domain([("old", "treated"), ("old", "well"), ("treated", "well")], mutable=["treated"])
     explainer = Explainer(lambda rows: rows.well * 1.0, X * 1, domain, desired=(1, None))
     rows = (X * 1)[~treated][:3000]
@@ -173,14 +194,22 @@ def test_the_interval_is_as_wide_as_the_doubt_about_the_slope():
 
 
 PEOPLE = pd.DataFrame({"x": np.arange(21), "group": ["a", "b", "b"] * 7})
-LINE = Explainer(lambda rows: rows.x, PEOPLE, Domain(mutable=["x"], levers={"x": Lever(step=1)}), desired=(15, None))
+LINE = Explainer(
+    lambda rows: rows.x, PEOPLE, Domain(mutable=["x"], levers={"x": Lever(step=1)}), desired=(15, None)
+)
 
 
 def test_the_summary_and_the_audit_count_by_hand():
     rows = pd.concat([PEOPLE, pd.DataFrame([{"x": "n/a", "group": "a"}, {"x": None, "group": "a"}])])
     plans = LINE.what_if_many(rows, {"x": "x + 4 if x != 16 else 2"})
     counts = {"people": 21, "invalid_row": 2, "open": 17, "acting": 17, "met_before": 6, "met_after": 9}
-    expected = counts | {"reached": 4, "lost": 1, "change": 50 / 21, "change_acting": 50 / 17, "cost": 78 / 17 / 5}
+    expected = counts | {
+        "reached": 4,
+        "lost": 1,
+        "change": 50 / 21,
+        "change_acting": 50 / 17,
+        "cost": 78 / 17 / 5,
+    }
     table = plans.summary()
     assert table.estimate.to_dict() == pytest.approx(expected) and table.low.equals(table.high)
     assert "reach the goal" in repr(table) and "4 can't take part" in repr(plans)
@@ -195,10 +224,14 @@ def test_the_summary_and_the_audit_count_by_hand():
 
 def test_a_summary_reads_as_a_risk_and_needs_the_model(tmp_path):
     labels = {Label.SCORE: Label("risk", format=".0%", complement=True)}
-    explainer = Explainer(lambda rows: rows.x / 20, PEOPLE, Domain(mutable=["x"], labels=labels), desired=(0.7, None))
+    explainer = Explainer(
+        lambda rows: rows.x / 20, PEOPLE, Domain(mutable=["x"], labels=labels), desired=(0.7, None)
+    )
     plans = explainer.what_if_many(PEOPLE[:10], {"x": "x + 1"})
     assert plans.summary().estimate["change"] == pytest.approx(0.05)
-    assert any("change in risk, in points" in line and "-5" in line for line in repr(plans.summary()).splitlines())
+    assert any(
+        "change in risk, in points" in line and "-5" in line for line in repr(plans.summary()).splitlines()
+    )
     closed = explainer.what_if_many(PEOPLE, {"x": "x + 9"})
     closed.save(tmp_path / "plans.jsonl")
     for stored in (Plans.load(tmp_path / "plans.jsonl"), pickle.loads(pickle.dumps(closed))):
@@ -214,7 +247,13 @@ def test_each_row_has_its_own_threshold():
     assert [plan.status for plan in plans] == ["found", "found", "not_found", "found", "invalid_row"]
     assert plans.summary().estimate[["met_before", "reached"]].tolist() == [1, 2]
     offers = LINE.common_actions(rows, n=1, budget=0.5, threshold=goals)
-    assert [plan.status for plan in offers.plans] == ["already_met", "found", "not_found", "found", "invalid_row"]
+    assert [plan.status for plan in offers.plans] == [
+        "already_met",
+        "found",
+        "not_found",
+        "found",
+        "invalid_row",
+    ]
     assert offers.to_frame().offer.tolist() == ["Raise x by 2"]
     assert LINE.common_actions(rows, threshold=9).plans.counterfactuals.x.tolist() == [9] * 5
 
@@ -242,7 +281,11 @@ def test_mistakes_get_clear_errors(call, complaint):
 
 def test_nobody_to_serve_and_nothing_to_offer():
     assert LINE.what_if_many(PEOPLE[:0], {"x": 1}).summary().estimate["people"] == 0
-    assert repr(LINE.common_actions(PEOPLE[15:])) == repr(LINE.common_actions(PEOPLE[:0])) == "Nobody needs an offer."
+    assert (
+        repr(LINE.common_actions(PEOPLE[15:]))
+        == repr(LINE.common_actions(PEOPLE[:0]))
+        == "Nobody needs an offer."
+    )
     for offers in (LINE.common_actions(PEOPLE, budget=0), LINE.common_actions(PEOPLE, exclude=["x"])):
         assert not offers.actions and offers.to_frame().empty and "No offer was found" in offers._repr_html_()
         assert offers.plans.to_frame().status.value_counts().to_dict() == {"not_found": 15, "already_met": 6}
@@ -260,7 +303,10 @@ def test_offers_do_not_depend_on_the_order_or_the_workers():
             again = explainer.common_actions(X[::-1], budget=2, n_jobs=2)
     assert offers.people > 640 and offers.actions == again.actions and offers.plans == again.plans[::-1]
     table = offers.to_frame()
-    assert table.given.sum() == offers.served > 300 and explainer.verify(offers.plans[offers.given.notna()]).holds.any()
+    assert (
+        table.given.sum() == offers.served > 300
+        and explainer.verify(offers.plans[offers.given.notna()]).holds.any()
+    )
 
 
 def test_what_if_many_in_other_processes():
@@ -286,7 +332,9 @@ def test_safeguards_keep_an_offer_out_of_a_pocket_that_goes_against_the_trend():
 def test_an_offer_stops_where_the_trend_turns_even_for_new_people():
     X = pd.DataFrame({"weight": np.arange(40, 101), "age": np.arange(61) % 7})
     score = lambda rows: -((rows.weight - 70) ** 2)  # noqa: E731
-    explainer = Explainer(score, X, Domain(mutable=["weight"], levers={"weight": Lever(step=1)}), desired=(-100, None))
+    explainer = Explainer(
+        score, X, Domain(mutable=["weight"], levers={"weight": Lever(step=1)}), desired=(-100, None)
+    )
     (actions,) = explainer.common_actions(X[X.weight > 80], n=1, budget=1).actions
     table = explainer.what_if_many(X, actions).to_frame()
     assert (table.score_after >= table.score_before - 9).all() and not table.n_actions[X.weight < 67].any()
@@ -298,7 +346,10 @@ def test_offers_leave_a_margin_for_doubt_about_the_graph():
     X["level"] = X.dose + rng.normal(0, 3, 40)
     model = LinearRegression().fit(X, X.level)
     levers = {"dose": Lever(step=0.1, high=30), "level": Lever(high=99)}
-    domain, rows = Domain([("dose", "level")], mutable=["dose"], levers=levers), X.iloc[[0] * 38].assign(level=5.0)
+    domain, rows = (
+        Domain([("dose", "level")], mutable=["dose"], levers=levers),
+        X.iloc[[0] * 38].assign(level=5.0),
+    )
     reached = []
     for flag in (False, True):
         offers = Explainer(model, X, domain, desired=(10, None), safeguards=flag).common_actions(rows, n=1)

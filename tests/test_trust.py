@@ -91,7 +91,7 @@ def from_library(module, name, *bases, **members):
     return type(name, bases, {"__module__": module, **members})
 
 
-Cox = from_library("sksurv.linear_model.coxph", "CoxPHSurvivalAnalysis", LinearRegression)
+Cox = from_library("xgbse.models", "XGBSEKaplanTree", LinearRegression)
 
 
 class Forwarding(RegressorMixin, BaseEstimator):
@@ -112,7 +112,7 @@ SURVIVAL = {
     "frozen search": lambda: FrozenEstimator(GridSearchCV(Cox(), {}, cv=2).fit(X, time)),
     "voting": lambda: VotingRegressor([("cox", boosted_cox())]).fit(X, time),
     "own wrapper": lambda: Forwarding(make_pipeline(StandardScaler(), Cox()).fit(X, time)),
-    "lifelines": from_library("lifelines.fitters.coxph_fitter", "CoxPHFitter"),
+    "no predict": from_library("pycox.models", "DeepHitSingle"),
     "booster": lambda: boosted_cox().fit(X, time).get_booster(),
     "catboost": lambda: CatBoostRegressor(2, loss_function="Cox", verbose=0, allow_writing_files=False).fit(
         X, time
@@ -122,9 +122,11 @@ SURVIVAL = {
 
 
 @pytest.mark.parametrize("name", SURVIVAL)
-def test_survival_models_are_refused(name):
-    with pytest.raises(TypeError, match="is a survival model"):
-        Explainer(SURVIVAL[name](), X, PAY, desired=(None, 0.1))
+def test_survival_models_with_no_known_curves_are_refused(name):
+    model = SURVIVAL[name]()
+    for horizon in None, 5:
+        with pytest.raises(TypeError, match="is a survival model.*Pass a function"):
+            Explainer(model, X, PAY, desired=(None, 0.1), horizon=horizon)
 
 
 def test_a_chance_made_from_a_survival_model_is_taken():
@@ -141,9 +143,9 @@ def test_a_chance_made_from_a_survival_model_is_taken():
 @pytest.mark.parametrize("members", [{}, {"__call__": lambda self, rows: rows.dim()}])
 def test_a_model_of_another_library_is_named(members):
     with pytest.raises(
-        (TypeError, ValueError), match=r"torch\.nn\.Net.* acbfi supports.*Wrap it in a function"
+        (TypeError, ValueError), match=r"keras\.models\.Net.* acbfi supports.*Wrap it in a function"
     ):
-        Explainer(from_library("torch.nn", "Net", **members)(), X, PAY, desired=(0.5, None))
+        Explainer(from_library("keras.models", "Net", **members)(), X, PAY, desired=(0.5, None))
 
 
 @pytest.mark.parametrize("term", ["branch", "np.log(branch)", "Q('branch')", "C(branch > 99, Treatment)"])

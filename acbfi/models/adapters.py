@@ -180,10 +180,15 @@ def as_numbers(data: Any) -> Floats:
 
 # %% ../../nbs/internals/05_models/11_backends/00_adapters.ipynb #ea5a1306
 _SUM_ROUNDING = 1e-2  # Enough for half precision
+_PAST_THE_ENDS = 1e-5  # How far a float32 sum of shares may go past 0 or 1
+
+
+def _are_chances(columns: Floats) -> bool:
+    return bool((np.abs(columns - 0.5) <= 0.5 + _PAST_THE_ENDS).all())
 
 
 def _are_shares(columns: Floats) -> bool:
-    return bool((columns >= 0).all() and np.allclose(columns.sum(axis=1), 1, rtol=0, atol=_SUM_ROUNDING))
+    return _are_chances(columns) and np.allclose(columns.sum(axis=1), 1, rtol=0, atol=_SUM_ROUNDING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,7 +209,7 @@ class NetworkAdapter(LastStep):
         columns = np.asarray(self.output(rows), np.float64).reshape(len(rows), -1)
         columns = columns[~np.isnan(columns).any(axis=1)]
         if columns.shape[1] == 1:
-            is_chance = (np.abs(columns - 0.5) <= 0.5).all() and not self.ends_linear(rows)
+            is_chance = _are_chances(columns) and not self.ends_linear(rows)
             return replace(self, classes_=(0, 1)) if is_chance else self
         are_logarithms = (columns <= 0).all() and _are_shares(np.exp(columns))
         scale = "probabilities" if _are_shares(columns) else "logarithms" if are_logarithms else "scores"

@@ -6,6 +6,7 @@
 __all__ = ['make_challengers']
 
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #a962d965
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ _NOT_PER_ROW = ("eval", "_val", "feature", "classes")  # Whatever their length
 
 def _fresh_callbacks(callbacks: Any) -> list[Any]:
     def fresh(callback: Any) -> list[Any]:
+        if isinstance(callback, tuple):  # it has a name
+            return [(callback[0], each) for each in fresh(callback[1])]
         known = first_answer(callback, lambda backend: backend.fresh_callbacks(callback))
         return [remade_callback(callback, {})] if known is None else known
 
@@ -84,13 +87,19 @@ def _new_parameters(model: Any, rows: Ints, rng: np.random.Generator) -> dict[st
         name = key.rpartition("__")[2]
         if name in ("random_state", "random_seed"):
             changes[key] = int(rng.integers(2**31))
-        elif name == "callbacks" and value:
+        elif name == "callbacks" and value and not isinstance(value, str):
             changes[key] = _fresh_callbacks(value)
         elif name == "cv" and is_kind(value, "sklearn", "PredefinedSplit"):
             changes[key] = type(value)(value.test_fold[rows])
         elif name == "cv" and isinstance(value, list | tuple):
             changes[key] = [tuple(np.flatnonzero(np.isin(rows, side)) for side in fold) for fold in value]
     return changes
+
+
+def _seeded(model: Any, random_state: int, number: int) -> AbstractContextManager[Any]:
+    "The context in which to fit a challenger, for a library that draws from a global generator."
+    seed = int(np.random.default_rng([random_state, number]).integers(2**31))
+    return first_answer(model, lambda backend: backend.seeded(model, seed)) or nullcontext()
 
 # %% ../../nbs/internals/05_models/08_challengers.ipynb #4be6c18f
 def make_challengers(
@@ -136,7 +145,8 @@ def make_challengers(
     3
     """
     check_count("n", n)
-    frozen = any(backend.is_frozen(model) for backend in inherited_backends(model))
+    final = unwrap(model)[1]
+    frozen = any(backend.is_frozen(part) for part in (model, final) for backend in inherited_backends(part))
     if not hasattr(model, "fit") or not hasattr(model, "get_params") or frozen:
         raise TypeError(
             "model can't be refitted here, as it is frozen or has no scikit-learn interface. "
@@ -148,13 +158,13 @@ def make_challengers(
     quotas = [(codes, 1) for codes in _label_codes(X)] + [
         (codes, _ROWS_PER_CLASS) for codes in _label_codes(y)
     ]
-    final = unwrap(model)[1]
     rng, challengers = np.random.default_rng(random_state), []
     for _ in range(n):
         rows, challenger = _half_sample(count, quotas, rng), unfitted(model)
         challenger.set_params(**_new_parameters(challenger, rows, rng))
         options = {key: _fit_argument(key, value, rows, count) for key, value in fit_params.items()}
-        challenger.fit(_take(X, rows), None if y is None else _take(y, rows), **options)
+        with _seeded(unwrap(challenger)[1], random_state, len(challengers)):
+            challenger.fit(_take(X, rows), None if y is None else _take(y, rows), **options)
         for backend in inherited_backends(final):
             backend.after_refit(final, unwrap(challenger)[1])
         challengers.append(challenger)
