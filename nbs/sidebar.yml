@@ -36,6 +36,8 @@ website:
             contents: internals/05_models/11_backends/*.ipynb
           - section: The scikit-learn backend
             contents: internals/05_models/11_backends/10_sklearn/*.ipynb
+          - section: The ONNX backend
+            contents: internals/05_models/11_backends/19_onnx/*.ipynb
           - section: The causal model
             contents: internals/06_scm/*.ipynb
           - section: The problem
