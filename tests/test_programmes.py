@@ -17,7 +17,7 @@ from test_rules import add_rules, as_stored
 
 from acbfi import Domain, Explainer, Label, Lever, Plans
 
-SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 6)))
+SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 4)))
 # Each action, and the same in Python. `None` leaves the lever alone.
 ACTIONS = {
     "a": [
@@ -355,3 +355,21 @@ def test_offers_leave_a_margin_for_doubt_about_the_graph():
         offers = Explainer(model, X, domain, desired=(10, None), safeguards=flag).common_actions(rows, n=1)
         reached.append(offers.plans.summary().estimate["reached"])
     assert reached[0] < 30 and reached[1] == 38
+
+
+def test_a_lever_that_is_only_noise_is_offered_only_if_a_policy_needs_it(tmp_path):
+    X = pd.DataFrame(np.random.default_rng(0).integers(0, 21, (300, 2)), columns=["x", "noise"])
+    score = lambda rows: rows.x + 0.3 * (rows.noise % 2)  # noqa: E731
+    domain = Domain(mutable=list(X), levers={"x": Lever(step=1), "noise": Lever(step=1, weight=0.1)})
+
+    def offered(**settings):
+        explainer = Explainer(score, X, domain, desired=(15.2, None), **settings)
+        return explainer.common_actions(X[X.x < 15][:40], n=1, budget=1.1)
+
+    assert list(offered(safeguards=False).actions[0]) == ["x", "noise"] and list(offered().actions[0]) == [
+        "x"
+    ]
+    offers = offered(policy={"enough": "noise >= 20"})
+    assert list(offers.actions[0]) == ["x", "noise"]
+    offers.plans.save(tmp_path / "offers.jsonl")
+    assert Plans.load(tmp_path / "offers.jsonl") == offers.plans

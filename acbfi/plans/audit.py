@@ -154,7 +154,7 @@ class Audit(WordedTable):
         return note, pd.DataFrame(cells, names)
 
     def _text(self, table: pd.DataFrame) -> str:
-        return str(table.T if len(table) <= 4 else table.to_string())
+        return str((table.T if len(table) <= 4 else table).to_string())
 
 
 _MOST_GROUPS_SHOWN = 60

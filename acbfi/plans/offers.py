@@ -31,7 +31,7 @@ from ..table.schema import Rows
 _HEADINGS = {
     "works_for": "works for",
     "only": "the only one for",
-    "given": "the cheapest for",
+    "given": "the plan for",
     "cost": "mean cost",
     "worse": "would set back",
 }
@@ -97,7 +97,7 @@ class Offers:
 
     def __repr__(self) -> str:
         lines = [
-            f"{k}. {row.offer}. It works for {row.works_for:,}, and is the cheapest for {row.given:,}, "
+            f"{k}. {row.offer}. It works for {row.works_for:,}, and is the plan for {row.given:,}, "
             f"at a mean cost of {row.cost:.2f}." + f" It would set back {row.worse:,}." * bool(row.worse)
             for k, row in self._table.iterrows()
         ]

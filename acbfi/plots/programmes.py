@@ -53,8 +53,8 @@ def offers(result: Offers, ax: Axes | None = None) -> Axes:
     ax = rows(canvas(ax, 8, 1.7 + 0.55 * len(labels)), labels)
     places, given = range(len(table)), table["given"]
     bars = [
-        ax.barh(places, given, 0.6, color=BLUE, label="their cheapest offer"),
-        ax.barh(places, table["works_for"] - given, 0.6, left=given, color=SKY, label="works for them too"),
+        ax.barh(places, given, 0.6, color=BLUE, label="is their plan"),
+        ax.barh(places, table["works_for"] - given, 0.6, left=given, color=SKY, label="works too"),
     ]
     ax.barh(len(table), left, 0.6, color=PALE)
     if table["worse"].any():
@@ -65,5 +65,5 @@ def offers(result: Offers, ax: Axes | None = None) -> Axes:
     ax.locator_params(axis="x", integer=True)
     ax.set_xlabel("People who need a plan", fontsize=FONT)
     heading(ax, f"The offers serve {result.served:,} of {result.people:,}")
-    legend(ax, bars if len(table) else [], columns=2)
+    legend(ax, bars if len(table) else [], columns=3)
     return ax

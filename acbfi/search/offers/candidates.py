@@ -110,7 +110,7 @@ class Candidates:
                 moves += [_shift(lane, self._most_steps(lane) * k / _GRID) for k in range(1, _GRID + 1)]
             if lane.feature.step is None:
                 moves += [Move(lane, False, k) for k in range(len(lane.targets))]
-            elif lane.way:
+            else:
                 quantiles = lane.feature.profile.quantiles
                 moves += [_value(lane, value) for value in np.quantile(quantiles, np.linspace(0, 1, _GRID))]
         return [(move,) for move in dict.fromkeys(moves) if move]
@@ -128,11 +128,19 @@ class Candidates:
         yield self.scaled(offer, self.budget if math.isfinite(self.budget) else 2 * self.price(offer))
 
     def mixtures(self, moves: Sequence[Move], weights: Sequence[float]) -> Iterator[Offer]:
-        "Random combinations of `moves`, without end. Under a budget, they spend it."
+        "Random combinations of `moves`, without end. Under a budget, most are scaled to spend it."
         while True:
             size = self.random.randint(min(2, self.problem.most_actions), self.problem.most_actions)
             offer = _offer(self.random.choices(moves, weights, k=size))
-            yield self.scaled(offer, self.budget) if math.isfinite(self.budget) else offer
+            if math.isfinite(self.budget) and self.random.random() < 0.7:
+                yield self.scaled(offer, self.budget)
+            else:
+                yield _offer(self._resized(move) if self.random.random() < 0.5 else move for move in offer)
+
+    def crossed(self, offer: Offer, other: Offer) -> Offer:
+        "Some moves of each."
+        moves = [*offer, *other]
+        return _offer(self.random.sample(moves, min(len(moves), self.problem.most_actions)))
 
     def _resized(self, move: Move) -> Move | None:
         "A step or many away: each size of change is as likely as any other."
@@ -152,10 +160,12 @@ class Candidates:
         )
 
     def _converted(self, move: Move) -> Move | None:
-        "A shift for a value, or a value for a shift, that is the same for some person."
+        "A move of another kind that is the same for some person."
         lane, now = move.lane, self.random.choice(self.X)[move.lane.j]
         if move.is_shift:
             return _value(lane, now + lane.way * move.size)
+        if (other := self.random.choice([each for each in self.lanes if each.j == lane.j])) is not lane:
+            return _value(other, move.stop)
         return _shift(lane, abs(move.stop - now) / lane.step) if lane.steps and not np.isnan(now) else move
 
     def neighbour(self, offer: Offer, moves: Sequence[Move], weights: Sequence[float]) -> Offer:
@@ -165,7 +175,7 @@ class Candidates:
         rest, new = [move for move in offer if move != old], None
         if draw < 0.1:
             return self.scaled(offer, price * math.exp(random.gauss(0, 0.15)))
-        if draw < 0.6:
+        if draw < 0.55:
             new = self._resized(old)
         elif draw < 0.65:
             new = self._converted(old)

@@ -10,6 +10,7 @@ import keyword
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,14 +33,21 @@ class Lane:
     j: int
     feature: Feature
     way: int  # 1 for up and -1 for down; 0 sets a value wherever the person is
-    targets: Floats  # The values that it may set, in order. A shift stops at the furthest
+    targets: Floats  # The values that it may set, in order
     start: float = math.nan  # It moves only those who are above this or, going down, at or below it
     step: float = 0.0  # Of a shift
     steps: range = range(0)  # How many a shift may take
 
-    @property
+    @cached_property
     def stop(self) -> float:
-        return float(self.targets[-1 if self.way > 0 else 0])
+        "Where a shift stops: at the furthest target or, if no trend turns before it, at the lever's bound."
+        feature, end = self.feature, -1 if self.way > 0 else 0
+        to_the_bound = feature.step and self.targets[end] == feature.grid[end]
+        return float(
+            feature.bounds[end]
+            if to_the_bound and feature.bounds[end] not in feature.codes
+            else self.targets[end]
+        )
 
     def admits(self, now: Any) -> Any:
         "Whether it has begun at these values."
@@ -86,9 +94,10 @@ def _stretches(problem: Problem, j: int, way: int) -> list[tuple[float, float]]:
     trends = way * problem.trends.trends[j, : len(ends) - 1]
     # Between two ends, either way helps somebody.
     toward = trends if high == math.inf else -trends if low == -math.inf else np.abs(trends)
-    runs = [
-        list(run) for helps, run in groupby(range(len(trends)), lambda k: 0 < toward[k] < UNCLEAR) if helps
-    ]
+    moved = {j, *np.flatnonzero(problem.propagator.reaches[j]).tolist()}
+    is_read = any(moved.intersection(each.reads) for each in problem.policies)
+    is_open = np.where(np.abs(trends) == UNCLEAR, is_read, toward > 0)
+    runs = [list(run) for flag, run in groupby(range(len(trends)), is_open.__getitem__) if flag]
     return [(ends[run[0]], ends[run[-1] + 1]) for run in runs]
 
 
@@ -125,8 +134,10 @@ def _lanes_of(problem: Problem, j: int) -> Iterator[Lane]:
             continue
         start, steps = low if way > 0 else high, range(0)
         if step:
-            cells = np.append(grid[[0, -1]], feature.profile.quantiles[[0, -1]])
-            most = min(np.ptp(cells.clip(low, high)), lever.max_change or math.inf)
+            cells = np.append(
+                feature.bounds if feature.step else grid[[0, -1]], feature.profile.quantiles[[0, -1]]
+            )
+            most = min(np.ptp(cells.clip(low, high)) + step / 2, lever.max_change or math.inf)
             steps = range(
                 max(1, math.ceil((lever.min_change or 0) / step - 1e-9)), int(most / step + 1e-9) + 1
             )
@@ -181,11 +192,13 @@ def phrase_of(features: Features, move: Move) -> str:
     if not math.isnan(lane.start):
         start = words.value(feature.name, feature.column.value(lane.start), exact=True)
         asides.append(f"if it is {'above' if up else 'at most'} {start}")
-    if move.is_shift and move.stop != feature.grid[-1 if up else 0]:
+    if move.is_shift and feature.grid[0] < move.stop < feature.grid[-1]:
         asides.append(f"stopping at {stop}")
     is_count = bool(
         words.label(feature.name).categories
     )  # their names are for values, and not for differences
     size = in_full(move.size) if is_count else words.value(feature.name, move.size, exact=True)
+    if size.endswith("%"):  # "by 3%" would read as a share of the person's own value
+        size = f"{size[:-1]} {'point' if size == '1%' else 'points'}"
     phrase = f"{'raise' if up else 'lower'} {name} {f'by {size}' if move.is_shift else f'to {stop}'}"
     return f"{phrase} ({', '.join(asides)})" if asides else phrase

@@ -36,7 +36,7 @@ def _keeps_safeguards(problem: Problem, X: Floats, A: Floats, thresholds: Floats
     def hold(who: Ints, Y: Floats, cost: Floats) -> Flags:
         return np.isfinite(cost) & judge_each(problem, X[who], Y, thresholds[who], final=False).met
 
-    drop_idle(problem, X, A)
+    drop_idle(problem, X, A, np.flatnonzero(~np.isnan(A).all(axis=0)))
     keeps, graph = ~problem.surcharges(X, A)[1].any(axis=1), problem.propagator
     if problem.tolerance:
         lows, highs = overshoot_boxes(problem, X, A).transpose(1, 0, 2)
@@ -135,7 +135,7 @@ _WORK = 500_000  # Rows scored in each stage: for the candidates, and on each sa
 _WORK_PER_OFFER = 40  # Making one takes as long as scoring this many rows
 _PLANS, _PLAN_ROUNDS = 12, 3
 _NEIGHBOURS = 48  # Of each chosen offer, in a round
-_PATIENCE = 6  # Rounds that change nothing
+_PATIENCE = 6  # Rounds that change nothing. The first sample gets twice as many
 
 
 class _Search:
@@ -208,10 +208,21 @@ class _Search:
             (candidates.neighbour(each, self.moves, self.weights) for each in draws), _NEIGHBOURS
         )
 
+    def _from_rivals(self) -> list[Offer]:
+        "Neighbours of the next best offers, and crosses of those that serve somebody who is left out."
+        trial, random = self.trial, self.candidates.random
+        rivals = shortlist(losses(trial.costs), self.chosen, 6 * self.n).tolist()
+        useful = np.flatnonzero(
+            np.isfinite(trial.costs[:, np.isinf(trial.cheapest(self.chosen))]).any(axis=1)
+        ).tolist()
+        pairs = [(random.choice(rivals), random.choice(useful or rivals)) for _ in range(_NEIGHBOURS)]
+        crosses = trial.unseen(self.candidates.crossed(trial.offers[a], trial.offers[b]) for a, b in pairs)
+        return [*self._neighbours(rivals), *crosses]
+
     def refine(self, broadly: bool) -> None:
         "Change the chosen offers. `broadly`, change their rivals too, and keep every result to choose from."
         trial, idle, limit = self.trial, 0, self.trial.work + _WORK
-        while self.chosen and idle < _PATIENCE and trial.work < limit:
+        while self.chosen and idle < _PATIENCE * (1 + broadly) and trial.work < limit:
             before = sorted(self.chosen)
             for k in before:
                 offers = self._neighbours([k])
@@ -226,7 +237,7 @@ class _Search:
                     ]
                 trial.add(offers)
             if broadly:
-                trial.add(self._neighbours(shortlist(losses(trial.costs), self.chosen, 6 * self.n).tolist()))
+                trial.add(self._from_rivals())
             self._swap()
             idle = idle + 1 if sorted(self.chosen) == before else 0
 
