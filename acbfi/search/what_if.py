@@ -57,13 +57,15 @@ class Action:
 
 def tidied(feature: Feature, now: Floats, new: Floats) -> Floats:
     "`new` as the column would hold it, and without the error that makes 0.1 + 0.2 more than 0.3."
-    if not isinstance(feature.column, Numbers):
+    if not isinstance(column := feature.column, Numbers):
         return new
-    short, (low, high) = np.round(new, 8), feature.bounds
-    is_error = np.abs(short - new) <= 4e-16 * (np.abs(now) + np.abs(new))
-    return feature.column.nearest(
-        np.where(is_error & (new != now) & (new != low) & (new != high), short, new)
-    )
+    if not column.whole:
+        with np.errstate(over="ignore"):
+            short, (low, high) = np.round(new, 8), feature.bounds
+        is_error = np.abs(short - new) <= 4e-16 * (np.abs(now) + np.abs(new))
+        new = np.where(is_error & (new != now) & (new != low) & (new != high), short, new)
+    # What the dtype can't hold is out of bounds, and mustn't be clipped into them.
+    return np.where((new < column.span[0]) | (new > column.span[1]), new, column.nearest(new))
 
 
 def _label_term(problem: Problem, j: int, expression: Expression, part: Term) -> Term:
@@ -127,10 +129,12 @@ def _kinds(who: Ints, facts: Sequence[Any]) -> Iterator[Ints]:
         return
     key = np.zeros(len(who), np.int64)
     for fact in facts:
+        if fact.dtype == bool and (fact.all() or not fact.any()):
+            continue
         codes = fact if fact.dtype == bool else np.unique(fact, return_inverse=True)[1]
         key = key * (int(codes.max()) + 1) + codes
         key = np.unique(key, return_inverse=True)[1] if key.max() > 2**30 else key
-    order = np.argsort(key, kind="stable")
+    order = np.argsort(key.astype(np.min_scalar_type(key.max())), kind="stable")  # short keys sort quickly
     yield from np.split(who[order], np.flatnonzero(np.diff(key[order])) + 1)
 
 
@@ -173,17 +177,16 @@ def objections(problem: Problem, action: Action, X: Floats, new: Floats) -> Iter
             yield who[kind], reason
 
 
-def drop_idle(problem: Problem, X: Floats, A: Floats) -> None:
+def drop_idle(problem: Problem, X: Floats, A: Floats, levers: Ints) -> None:
     "Setting a lever to its own value is no action, unless that holds it against the graph."
-    levers = np.flatnonzero(~np.isnan(A).all(axis=0))
     same, moved = A[:, levers] == X[:, levers], ~np.isnan(A[:, levers]) & (A[:, levers] != X[:, levers])
     for k in np.flatnonzero(same.any(axis=0)):
         pushed = moved[:, problem.propagator.reaches[levers, levers[k]]].any(axis=1)
         A[same[:, k] & ~pushed, levers[k]] = np.nan
 
 
-def action_matrix(problem: Problem, X: Floats, actions: Sequence[Action]) -> tuple[Floats, Any]:
-    "Each person's actions, and why not for those who can't take them all. They take none."
+def action_matrix(problem: Problem, X: Floats, actions: Sequence[Action]) -> tuple[Floats, Flags, Any]:
+    "Each person's actions, who can take them all, and why not for the rest. They take none."
     A, reasons = np.full(X.shape, np.nan), np.full(len(X), "", dtype=object)
     closed = np.zeros(len(X), bool)
     for action in reversed(actions):  # so that the first objection is the one that stays
@@ -191,8 +194,8 @@ def action_matrix(problem: Problem, X: Floats, actions: Sequence[Action]) -> tup
         for who, reason in objections(problem, action, X, new):
             reasons[who], closed[who] = reason, True
     A[closed] = np.nan
-    drop_idle(problem, X, A)
-    return A, reasons
+    drop_idle(problem, X, A, np.array([action.j for action in actions], np.int64))
+    return A, ~closed, reasons
 
 # %% ../../nbs/internals/09_search/15_what_if.ipynb #7370941c
 def _notes(assessed: Assessment, rows: Ints) -> Iterator[tuple[Ints, str]]:
@@ -213,11 +216,13 @@ def _notes(assessed: Assessment, rows: Ints) -> Iterator[tuple[Ints, str]]:
 
 def take_actions(problem: Problem, X: Floats, actions: Sequence[Action]) -> ResultArrays:
     "The results of `actions` for each of the people `X`."
-    (A, reasons), results, n = action_matrix(problem, X, actions), blank_results(X), len(X)
-    acts, is_open = ~np.isnan(A[:, [action.j for action in actions]]).all(axis=1), reasons == ""
+    (A, is_open, reasons), results, n = action_matrix(problem, X, actions), blank_results(X), len(X)
+    acts = ~np.isnan(A[:, [action.j for action in actions]]).all(axis=1)
     people = np.flatnonzero(acts)
     owner = np.append(np.arange(n), people)  # The people as they are go to the model in the same call
-    assessed = assess(problem, X[owner], np.vstack([np.full(X.shape, np.nan), A[people]]))
+    assessed = assess(
+        problem, X.take(owner, axis=0), np.vstack([np.full(X.shape, np.nan), A.take(people, axis=0)])
+    )
     results.note[:], results.cost[is_open & ~acts], results.evaluations[:] = reasons, 0, 1
     results.score_before[:] = results.score_after[:] = assessed.score[:n]
     results.status[assessed.holds[:n]] = Status.already_met
@@ -255,7 +260,7 @@ def judge_each(problem: Problem, X: Floats, Y: Floats, thresholds: Floats, final
 
 def rows_per_task(rows: int) -> int:
     "Enough tasks for several workers, each large enough to be worth a call to the model."
-    return int(np.clip(rows // 8, 1024, 16_384))
+    return int(np.clip(rows // 4, 1024, 32_768))
 
 
 def try_on_all(
