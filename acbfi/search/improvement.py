@@ -230,7 +230,10 @@ def _by_stages(
         new = solved(people, levels, 0.0)
         found = new.acted.any(axis=1)
         results.put(people[found], new.take(found))
-        return _Answers(new.actions, new.status == Status.infeasible, new.status == Status.already_met)
+        stuck = (new.status == Status.not_found) & brackets["just_missed"][people] & results.success[people]
+        return _Answers(
+            new.actions, new.status == Status.infeasible, stuck | (new.status == Status.already_met)
+        )
 
     brackets["missed"][people], brackets["just_missed"][people] = brackets["impossible"][people], False
     _close(scale, brackets, X, people, ask)
