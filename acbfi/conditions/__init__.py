@@ -22,7 +22,7 @@ from ..expressions.terms import Term, constant, operation, reading
 from ..models.compiled.fast_copy import FastCopy
 from ..models.compiled.margins import Requirement
 from ..models.goal import Goal
-from ..models.model import Model, Verdict, judge_rows
+from ..models.model import ROWS_PER_CALL, Model, Verdict, judge_rows
 from ..models.validation import rounding_at
 from ..table.features import Features
 from ..table.schema import Schema
@@ -147,7 +147,8 @@ class ModelCondition(Condition):
         return np.broadcast_to(levels, (len(X), *levels.shape))
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
-        verdict = judge_rows([self.model], schema, Y, final)[0]
+        # A model that can be read is quick, so that a call's overhead counts for more than a wait for Ctrl-C.
+        verdict = judge_rows([self.model], schema, Y, final, ROWS_PER_CALL * (8 if self.copy else 1))[0]
         if self.own is None:
             return verdict
         score, intervals = verdict.score, self.intervals(X)

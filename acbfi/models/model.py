@@ -347,11 +347,13 @@ def _judge_parts(
     return verdict
 
 
-def judge_rows(models: Sequence[Model], schema: Schema, X: Floats, final: bool = True) -> list[Verdict]:
+def judge_rows(
+    models: Sequence[Model], schema: Schema, X: Floats, final: bool = True, per_call: int = ROWS_PER_CALL
+) -> list[Verdict]:
     "What each model says of the rows `X`. A row that it refuses has a score of NaN."
-    if 0 < len(X) <= ROWS_PER_CALL:
+    if 0 < len(X) <= per_call:
         return [_judge_chunk(model, schema, X, final) for model in models]
-    return [_judge_parts(model, schema, X, chunks(len(X), ROWS_PER_CALL), final) for model in models]
+    return [_judge_parts(model, schema, X, chunks(len(X), per_call), final) for model in models]
 
 
 def any_refused(verdicts: Sequence[Verdict]) -> Flags:

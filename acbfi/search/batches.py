@@ -63,10 +63,16 @@ def _solve_chunk(fetch: Callable[[], _Job], number: int, cells: bytes) -> tuple[
     try:
         problem, solver, mixed, stop = fetch()
         table = np.frombuffer(cells).reshape(-1, len(problem.schema.columns) + 1)
-        results = blank_results(X := table[:, :-1])
+        X = table[:, :-1]
         with stopped_by(stop):
-            for people, own in by_goal(problem, X, table[:, -1], mixed):
-                results.put(people, solver(own, X[people]))
+            answers = [
+                (people, solver(own, X[people])) for people, own in by_goal(problem, X, table[:, -1], mixed)
+            ]
+        if len(answers) == 1:
+            return number, answers[0][1]
+        results = blank_results(X)
+        for people, answer in answers:
+            results.put(people, answer)
         return number, results
     except Stopped:
         return number, None
@@ -233,7 +239,9 @@ def solve_all(
     workers, prefer, in_threads = _workers(n_jobs, exact)
     shares_chunks = exact and in_threads
     size = chunk_size or _default_size(problem, exact, len(people), 1 if shares_chunks else workers)
-    groups = [people[chunk] for chunk in chunks(len(people), size)]
+    groups = [
+        people[chunk] if rows.faults else chunk for chunk in chunks(len(people), size)
+    ]  # a slice is quicker
     if shares_chunks and 0 < len(groups) < workers:
         problem, workers = replace(problem, threads=workers // len(groups)), len(groups)
     own = np.full(len(rows.X), np.nan) if thresholds is None else thresholds
@@ -245,5 +253,5 @@ def solve_all(
     ):
         for number, answer in answers:
             results.put(groups[number], answer)
-            bar.update(len(groups[number]))
+            bar.update(len(answer.status))
     return results
