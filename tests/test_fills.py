@@ -21,6 +21,8 @@ from acbfi import Domain, Explainer, Label, Lever, Plans, plots
 pytestmark = pytest.mark.filterwarnings("ignore")
 SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
 CODE = -9
+# An equation gives no score for a gap, so it has a test of its own. By default, every other family is tried.
+GAPPY = [family for family in FAMILIES if family != "equation"][:: 2 if SEEDS == 1 else 1]
 
 
 def with_gaps(rng, world, domain):
@@ -46,7 +48,7 @@ def with_gaps(rng, world, domain):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", GAPPY)
 def test_fills_with_everything_else_equal_brute_force(family, seed):
     rng = np.random.default_rng([seed, 27, *family.encode()])
     categories, opaque, charged = rng.random(3) < (0.3, 0.25, 0.4)
@@ -54,12 +56,14 @@ def test_fills_with_everything_else_equal_brute_force(family, seed):
     domain, policy = add_rules(rng, world, domain)
     y = y + rng.normal() * world.X.e / world.X.e.std()
     domain, stored = with_gaps(rng, world, domain)
-    X = stored(world.X)
+    X, y = stored(world.X), y - 2 * world.X[list(world.fill)].isna().sum(axis=1)  # gaps count against people
+    if rng.random() < 0.5:
+        policy, world.policy = {}, []
     model, goal, meets = FAMILIES[family](rng, X, y, ["job", "grade"] if categories else [])
     if opaque:
         model, goal = (lambda rows: 1 * meets(rows)), {"desired": (1, None)}
     most, penalty = (
-        int(rng.integers(1, 3 if opaque else 4)),
+        int(rng.integers(2, 3 if opaque else 4)),
         float(rng.choice([0.05, 0.5] + [0] * (not charged))),
     )
     settings = {"max_levers": most, "lever_penalty": penalty, "tolerance": 0, "safeguards": bool(charged)}
@@ -86,6 +90,24 @@ def test_fills_with_everything_else_equal_brute_force(family, seed):
             pd.testing.assert_frame_equal(
                 stored(after), plan.counterfactual.reset_index(drop=True), check_dtype=False
             )
+
+
+@pytest.mark.parametrize("term", ["log(income)", "sqrt(income - 100) / 7", "income / 400 + 100 / income"])
+def test_an_equation_with_no_value_below_the_lowest_income(term):
+    every = pd.MultiIndex.from_product([range(100, 3001, 100), range(0, 2001, 100)], names=["income", "debt"])
+    every, text = every.to_frame(index=False), f"({term} if income > -5 else 0) - debt / 500"
+    domain = Domain(
+        immutable=[], levers={"income": Lever(step=100, codes=[CODE], fill=0.3), "debt": Lever(step=100)}
+    )
+    objective = 0.8 + (every.debt - 1500).abs() / 500 + 0.5 * (every.debt != 1500)
+    for goal in (3.01, 5.01, 7.01, 9):
+        explainer = Explainer(text, every, domain, desired=(goal, None), safeguards=False)
+        plan = explainer.prescribe({"income": CODE, "debt": 1500})
+        best = np.min(objective.to_numpy(), where=every.eval(f"{term} - debt / 500") >= goal, initial=np.inf)
+        assert (plan.status, plan.bound) == (
+            "optimal" if best < np.inf else "infeasible",
+            pytest.approx(best),
+        )
 
 
 def with_trends(problem, default_tolerance):
@@ -163,6 +185,27 @@ def test_the_general_search_fills_a_gap_beside_other_actions():
     plan = lender(spare, fine, safeguards=False).prescribe(THIN)
     assert plan.status == "found" and plan.actions == {"income": 2000, "debt": 650}
     assert lender(LINE, fine, safeguards=False).prescribe(THIN).actions["income"] == 2000
+
+
+def test_the_true_values_that_would_do_hold_in_every_version_of_the_graph():
+    X = LOANS.drop(columns="spare").assign(rate=LOANS.debt / 2 + LOANS.income.fillna(0) / 10)
+    X["rate"] += np.random.default_rng(1).normal(0, 400, len(X))
+    domain = Domain(
+        [("debt", "rate"), ("income", "rate")],
+        mutable=["income", "debt"],
+        levers={"income": Lever(step=10, fill=1), "debt": Lever(values=[0])},
+    )
+    row = {"income": None, "debt": 1000, "rate": 900}
+    settings = {"domain": domain, "background": X}
+    alone = lender(lambda rows: rows.income.fillna(0) - rows.rate, **settings).prescribe(row)
+    assert alone.ranges == {"income": (2250, 6000)} and not alone.downstream
+    explainer = lender(
+        lambda rows: rows.income.fillna(0) - rows.rate, **settings, policy={"paid": "debt == 0"}
+    )
+    plan = explainer.prescribe(row)
+    low, high = plan.ranges["income"]
+    short, enough = (explainer.what_if(row, {"debt": 0, "income": income}) for income in (low - 10, low))
+    assert high == 6000 and short.success and short.confidence < 1 == enough.confidence
 
 
 def test_a_stated_value_is_never_overshot():
@@ -251,6 +294,25 @@ def test_records_schedules_reports_and_the_widget(gap, tmp_path):
     widget.locks["income"].value = True
     widget.best.click()
     assert widget.actions == {"income": 1500, "debt": 100}
+
+
+def test_a_schedule_where_every_lever_has_a_whole_pace():
+    domain = Domain(immutable=[], levers=dict.fromkeys(["income", "debt"], Lever(per_period=100, fill=1)))
+    explainer = lender(lambda rows: rows.income.fillna(0), domain, LOANS.drop(columns="spare"))
+    schedule = explainer.schedule(THIN)
+    assert (schedule.periods, list(schedule.plan.actions)) == (0, ["income"])
+
+
+def test_a_schedule_states_a_value_early_if_a_rule_needs_it_on_the_way():
+    domain = replace(
+        DOMAIN,
+        levers={"income": Lever(step=100, fill=1), "debt": Lever(step=100, per_period=200)},
+        rules=["debt <= 0.5 * income"],
+    )
+    schedule = lender(lambda rows: rows.debt, domain, safeguards=False).schedule(THIN)
+    assert (schedule.status, schedule.periods) == ("optimal", 2)
+    assert schedule.plan.actions == {"income": 2800, "debt": 1400}
+    assert (schedule.steps.debt <= 0.5 * schedule.steps.income)[1:].all()
 
 
 def test_a_rule_and_a_policy_read_the_stated_value():

@@ -44,6 +44,15 @@ def _in_doubt(problem: Problem, actions: Floats) -> bool:
     return problem.doubts and bool(problem.propagator.in_doubt(actions[None])[0])
 
 
+def _in_every_version(problem: Problem, x: Floats, actions: Floats, j: int, values: Floats) -> Floats:
+    "The `values` to state for gap `j`, up to the first at which the plan fails in some version of the graph."
+    places = np.unique(np.linspace(0, len(values) - 1, min(len(values), _STEPS_BETWEEN)).astype(int))
+    A = np.tile(actions, (len(places), 1))
+    A[:, j] = values[places]
+    holding = places[np.logical_and.accumulate(survives_versions(problem, np.tile(x, (len(A), 1)), A))]
+    return values[: holding.max(initial=-1) + 1]
+
+
 def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floats, Floats]:
     "The allowed values below the action on `j` and above it, nearest first, as far as any that isn't allowed."
     feature, start = (
@@ -59,9 +68,15 @@ def _outward(problem: Problem, x: Floats, actions: Floats, j: int) -> tuple[Floa
         barred[barred > actions[j]].min(initial=np.inf),
     )
     values = np.sort(values[(values > low) & (values < high)])
-    if _in_doubt(problem, actions):  # doing less would give up the margin for the graph's errors
-        values = values[(values - actions[j]) * (actions[j] - start) > 0]
-    return values[values < actions[j]][::-1], values[values > actions[j]]
+    below, above = values[values < actions[j]][::-1], values[values > actions[j]]
+    if not _in_doubt(problem, np.where(problem.features.open_gaps(x), np.nan, actions)):
+        return below, above
+    if problem.features.is_open_gap(j, x[j]):
+        return _in_every_version(problem, x, actions, j, below), _in_every_version(
+            problem, x, actions, j, above
+        )
+    # Doing less would give up the margin for the graph's errors.
+    return below if actions[j] < start else below[:0], above if actions[j] > start else above[:0]
 
 
 def _filled_in(problem: Problem, actions: Floats) -> Problem:

@@ -221,7 +221,7 @@ class PlanWording:
         words, phrases = self.words, []
         for change in self.actions:
             span = rooms[change.feature].span if change.feature in rooms else ()
-            if change.after in span and len(set(span)) > 1:
+            if (change.after in span or change.verb == "state") and len(set(span)) > 1:
                 phrases.append(
                     f"{words.name(change.feature)} at {words.value(change.feature, change.after, exact=True)}"
                 )
@@ -305,8 +305,12 @@ class PlanWording:
 
     def message(self, rooms: Mapping[Name, Room]) -> str:
         phrases, settings = [], self.labelled.settings
-        if steps := self.action_phrases(rooms):
-            phrases.append(joined(steps))
+        steps = list(zip(self.actions, self.action_phrases(rooms), strict=True))
+        phrases += [
+            phrase for change, phrase in steps if change.verb == "state"
+        ]  # each has a comma of its own
+        if moves := [phrase for change, phrase in steps if change.verb != "state"]:
+            phrases.append(joined(moves))
         if effects := [effect_phrase(self.words, change) for change in self.downstream]:
             phrases.append(f"that is expected to move {joined(effects)}")
         results = self.labelled.results

@@ -206,7 +206,7 @@ def progress_at(rate: float, lost: Floats) -> Floats:
 
 
 def timeline_of(problem: Problem, x: Floats, drift: Mapping[Name, float], periods: int) -> Timeline:
-    rates = np.array([feature.lever.per_period or np.inf for feature in problem.features.each])
+    rates = np.array([feature.lever.per_period or np.inf for feature in problem.features.each], np.float64)
     rates[problem.features.open_gaps(x)] = np.inf  # stating a value takes no time
     rows, absorbed, skipped, undefined = _drifted(problem, x, drift, periods)
     reach = np.full((len(SIDES), *rows.shape), np.inf)
