@@ -3,7 +3,7 @@
 import ast
 import itertools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -46,6 +46,17 @@ class World:
     policy: list = field(default_factory=list)
     min_change: dict = field(default_factory=dict)
     fill: dict = field(default_factory=dict)  # What it costs to state a value for each lever's gap
+    slopes: dict = field(default_factory=dict)  # By child: in place of those that fit `X`
+
+    def versions(self, explainer):
+        """This world with the slopes of each other version of an explainer's graph. Those are given, like the model."""
+        graph = explainer.scm.propagator
+        names = graph.features.schema.names
+        refits = {names[j]: graph.refits(j) for j in np.flatnonzero(graph.doubted)}
+        return [
+            replace(self, slopes={child: own[k].weights for child, own in refits.items()})
+            for k in range(19 if refits else 0)
+        ]
 
     def scale(self, name):
         values = self.X[name].dropna()
@@ -87,7 +98,7 @@ class World:
         )[0]
         old, new = (pd.get_dummies(rows[self.parents[child]], dtype=float) for rows in (old, new))
         old, new = (rows.reindex(columns=design.columns, fill_value=0.0) for rows in (old, new))
-        return (new - old).fillna(0) @ slopes
+        return (new - old).fillna(0) @ self.slopes.get(child, slopes)
 
     def follow(self, name, old, new):
         """Where the graph takes a child, and whether it has a value there."""

@@ -52,7 +52,8 @@ class Case:
             ["age"],
         )
         levers = {"a": Lever("up"), "b": Lever(max_change=3), "c": Lever("up")}
-        self.domain, self.general = Domain([("a", "c"), ("b", "c")], ["age"], levers=levers), general
+        self.domain = Domain([("a", "c"), ("b", "c")], ["age"], levers=levers, mechanisms={"c": "linear"})
+        self.general = general
         self.explainer, self.rows = self.explain(self.domain), X[~self.meets(X)].head(8)
 
     def explain(self, domain):
@@ -88,7 +89,7 @@ class Case:
         return plan.cost + charged - bare + PENALTY * len(plan.actions)
 
     def cheapest(self, row, world=None, levers=LEVERS):
-        """The least cost plus charges of each set of levers that works."""
+        """The least cost plus charges of each set of levers that works: in every version of the graph, if any does."""
         world = world or self.world
         options = {name: world.options(name, row[name].iloc[0]) for name in world.allowed}
         plans = [
@@ -98,9 +99,11 @@ class Case:
             for values in itertools.product(*map(options.get, names))
         ]
         (rows, costs), best = world.play(row, plans, self.trends(row), PENALTY), {}
-        for plan, cost in itertools.compress(
-            zip(plans, costs, strict=True), self.meets(rows) & np.isfinite(costs)
-        ):
+        holds = sure = self.meets(rows) & np.isfinite(costs)
+        for version in world.versions(self.explainer):
+            rows, own = version.play(row, plans)
+            sure = sure & self.meets(rows) & np.isfinite(own)
+        for plan, cost in itertools.compress(zip(plans, costs, strict=True), sure if sure.any() else holds):
             best[frozenset(plan)] = min(best.get(frozenset(plan), np.inf), cost + PENALTY * len(plan))
         return best
 

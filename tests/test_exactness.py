@@ -99,7 +99,7 @@ def make_world(rng, categories):
             (indirect if role == "indirect" else world.immutable).append(name)
         levers[name] = Lever(**lever, order=world.ranks.get(name))
     edges = [(parent, child) for child in parents for parent in parents[child]]
-    return world, Domain(edges, world.immutable, indirect, levers), y
+    return world, Domain(edges, world.immutable, indirect, levers, dict.fromkeys(parents, "linear")), y
 
 
 def make_case(family, seed):

@@ -67,6 +67,7 @@ def make_case(seed):
         [],
         ["c"],
         levers,
+        {"c": "linear"},
         formulas=world.formulas,
         rules=[text for text, _ in rules],
     )

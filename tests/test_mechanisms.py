@@ -119,7 +119,13 @@ def test_every_form_of_mechanism_keeps_the_proof(seed):
     model = make_pipeline(encode, final).fit(X, signal + rng.normal(size=n) / 2 > np.median(signal))
     edges = [(parent, child) for child in parents for parent in parents[child]]
     indirect = [name for name in X if name not in allowed]
-    domain = Domain(edges, [], indirect, {"grade": Lever(order=GRADES)}, {"bump": trees})
+    domain = Domain(
+        edges,
+        [],
+        indirect,
+        {"grade": Lever(order=GRADES)},
+        {"bump": trees, "ratio": "multiplicative"} | dict.fromkeys(["job", "flag", "grade"], "linear"),
+    )
     explainer = Explainer(model, X, domain, desired=1, max_levers=2, safeguards=False)
     check_against_brute_force(world, explainer, lambda rows: model.predict(rows) == 1, 2, 0.5)
 

@@ -83,7 +83,7 @@ def test_the_charge_with_everything_else_equals_brute_force(family, seed):
         check_against_brute_force(world, explainer, meets, *settings.values(), 3, as_stored, trends)
 
 
-TOP = 60
+TOP, SLOPE = 60, -0.47  # The slope is stated, so that the graph has no other versions
 
 
 def make_case(seed):
@@ -103,11 +103,12 @@ def make_case(seed):
     rules = [("abs(a - before(a)) + abs(b - before(b)) <= 20", [])] * (rng.random() < 0.6)
     allowed = {"a": range(0, TOP + 1, 3), "b": range(0, TOP + 1, 3), "flag": [0, 1]}
     world = World(X, parents, allowed, {}, {}, {"b": (0, TOP)}, dict.fromkeys(X, 1), {}, [], rules=rules)
+    world.slopes = {"b": [SLOPE]}
     domain = Domain(
         [("a", "b")] * len(parents),
         [],
         levers=dict.fromkeys("ab", Lever(step=3, low=0, high=TOP)),
-        mechanisms={"b": "linear"},
+        effects={("a", "b"): SLOPE} if parents else {},
         rules=[text for text, _ in rules],
     )
     return rng, world, model, domain, goal, meets

@@ -68,6 +68,7 @@ class Case:
             ["age"],
             ["c"],
             levers,
+            {"c": "linear"},
             formulas=formulas,
             rules=self.rules,
             drift={"age": self.drift},
@@ -101,7 +102,7 @@ class Case:
         return (reached == list((start | plan).values())).all(axis=1).any()
 
     def forgives(self, row, base, plan):
-        "Whether every overshoot of `plan` keeps to the rules and meets the goal."
+        "Whether `plan` keeps to the rules and meets the goal when overshot, and in every version of the graph."
         spans = []
         for name, value in plan.items():
             further = np.arange(int(TOLERANCE * self.world.scale(name)) * (name != "flag") + 1)
@@ -109,7 +110,10 @@ class Case:
         rows = self.world.play(
             base, [dict(zip(plan, each, strict=True)) for each in itertools.product(*spans)]
         )[0]
-        return self.model.predict(rows).all() and self.lawful(row, rows).all()
+        if not (self.model.predict(rows).all() and self.lawful(row, rows).all()):
+            return False
+        versions = self.world.versions(self.explainer) if "a" in plan else []
+        return all(self.model.predict(world.play(base, [plan])[0]).all() for world in versions)
 
     def cheapest_by_period(self, row, trends=lambda row: ()):
         "The least objective of any plan, and of any that forgives an overshoot."
@@ -161,8 +165,12 @@ def test_the_earliest_period_and_every_horizon_equal_brute_force(seed):
             assert seed % 4 == 2 or np.allclose(schedule.steps.score, case.model.predict_proba(steps)[:, 1])
 
 
+def gave_way(cautions):
+    return any("overshoot" in caution or "in doubt" in caution for caution in cautions)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_both_safeguards_at_every_period_equal_brute_force(seed):
+def test_the_safeguards_at_every_period_equal_brute_force(seed):
     case = Case(seed)
     patched, trends = random_trends(np.random.default_rng(seed), case.explainer, case.world.allowed, 3)
     rows = case.world.X[case.model.predict(case.world.X) == 0].head(3)
@@ -182,7 +190,7 @@ def test_both_safeguards_at_every_period_equal_brute_force(seed):
             plan = schedule.plan
             own = case.world.play(case.drifted(row, earliest), [plan.actions], trends(row), 0.5)[1]
             assert own[0] + 0.5 * len(plan.actions) == pytest.approx(best[earliest]) == plan.bound
-            assert any("overshoot" in caution for caution in plan.cautions) == gives_way
+            assert gave_way(plan.cautions) == gives_way
             assert all(caution in schedule.message for caution in plan.cautions)
             assert ("can fail if it is overshot" in schedule.message) == np.isfinite(bare[:earliest]).any()
         for period, (status, _, _, actions, cautions) in enumerate(schedule.horizons.to_numpy()):
@@ -191,7 +199,7 @@ def test_both_safeguards_at_every_period_equal_brute_force(seed):
                 own = case.world.play(case.drifted(row, period), [actions], trends(row), 0.5)[1]
                 fragile = np.isinf(forgiving[period])
                 assert own[0] + 0.5 * len(actions) == pytest.approx((bare if fragile else forgiving)[period])
-                assert any("overshoot" in caution for caution in cautions) == fragile
+                assert gave_way(cautions) == fragile
 
 
 RANGE = pd.DataFrame({"income": range(101)})

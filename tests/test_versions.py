@@ -322,7 +322,7 @@ def test_what_cannot_be_is_a_clear_error(cohort, given, message):
 
 def test_an_expression_is_an_ordinary_mechanism(cohort):
     texts = {"sbp": "0.5 * weight - 9 * tablets", "ill": "1 if sbp > 135 else 0"}
-    domain = Domain(mutable=["weight", "sbp", "tablets"], mechanisms=texts)
+    domain = Domain(mutable=["weight", "sbp", "tablets"], mechanisms=texts, untied=["ill"])
     explainer = Explainer(lambda rows: rows.sbp, cohort, domain, desired=(None, 125))
     row = {"weight": 90, "tablets": 0, "sbp": 140, "site": "x", "ill": True}
     for weight in (90, np.nan):

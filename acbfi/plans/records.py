@@ -417,20 +417,20 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
     }
     if labelled.settings.safeguards:
         fields["surcharge"] = results.surcharge.tolist()
-        fields["confidence"] = _stored(_amounts("confidence"), results.confidence)
         fields["cautions"] = [
             {"trend": list(compress(columns, against)), "overshoot": fragile}
             for against, fragile in zip(results.against.tolist(), results.fragile.tolist(), strict=True)
         ]
     if labelled.settings.method in IMPROVING:
         fields["success"] = results.success.tolist()
-    shared, thresholds = shared_json(labelled.settings), labelled.thresholds.tolist()
+    shared = shared_json(labelled.settings)
+    numbers = {"threshold": labelled.thresholds.tolist(), "confidence": results.confidence.tolist()}
     origins = labelled.left_at, labelled.today
     optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
     filled = labelled.filled
     for i, values in enumerate(zip(*fields.values(), strict=True)):
         given = {key: cells[i] for key, cells in zip(_ORIGINS, optional, strict=True) if cells[i]}
-        own = {} if math.isnan(thresholds[i]) else {"threshold": thresholds[i]}
+        own = {key: cells[i] for key, cells in numbers.items() if not math.isnan(cells[i])}
         fills = {"filled": list(compress(columns, filled[i]))} if filled[i].any() else {}
         yield dict(zip(fields, values, strict=True)) | fills | given | own | shared
 

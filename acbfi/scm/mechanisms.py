@@ -211,7 +211,7 @@ def _fit_number(features: Features, child: int, design: Design, X: Floats, known
     if product is not None:
         theirs, ours = np.abs(guess - y), np.abs(product.predict(features.schema, X) - y)
         if np.median(ours) <= _DECISIVE * np.median(theirs) and ours @ ours < theirs @ theirs:
-            rival = ours
+            rival = _DECISIVE * ours
     unstated = line.unstated(X, y)
     curve = (
         None

@@ -347,15 +347,17 @@ def all_overshoots_tried(problem: Problem, X: Floats, A: Floats) -> Flags:
     return np.asarray(problem.provable(X) | few | np.isnan(A).all(axis=1))
 
 
-def survives_allowed_values(problem: Problem, X: Floats, A: Floats, most: int = MOST_OVERSHOOTS) -> Flags:
-    "Which plans hold at the allowed values among their overshoots, or at `most` of them."
+def survives_allowed_values(
+    problem: Problem, X: Floats, A: Floats, most: int = MOST_OVERSHOOTS, in_versions: bool = False
+) -> Flags:
+    "Which plans hold at the allowed values among their overshoots, or at `most` of them; and perhaps `in_versions`."
     boxes, survives = overshoot_boxes(problem, X, A), np.ones(len(A), bool)
     firsts, counts = _allowed_spans(problem, boxes)
     each = np.maximum(most ** (1 / np.maximum((counts > 1).sum(axis=1), 1)), 2).astype(np.int64)
     too_many = counts.prod(axis=1, dtype=np.float64) > most
     tries = np.where(too_many[:, None], np.minimum(counts, each[:, None]), counts)
     largest = int(min(tries.prod(axis=1, dtype=np.float64).max(initial=1), most))
-    for part in chunks(len(A), rows_in_budget(largest * A.shape[1])):
+    for part in chunks(len(A), rows_in_budget((largest + VERSIONS) * A.shape[1])):
         owner, places = _lattice(tries[part], most)
         owner += part.start
         points = boxes[owner, 0]
@@ -364,7 +366,10 @@ def survives_allowed_values(problem: Problem, X: Floats, A: Floats, most: int = 
             place = np.rint(places[:, j] * last / np.maximum(tries[owner, j] - 1, 1)).astype(np.int64)
             inside = problem.features.each[j].grid.take(firsts[owner, j] + place, mode="clip")
             points[:, j] = np.select([place == 0, place == last], [points[:, j], boxes[owner, 1, j]], inside)
-        survives[owner[~problem.accepts(X[owner], points)]] = False
+        Y, cost = problem.unpaced().apply(X[owner], points)
+        doubted, varied, allowed = rows_in_versions(problem, X[part], A[part] if in_versions else A[:0])
+        owner, allowed = np.append(owner, part.start + doubted), np.append(np.isfinite(cost), allowed)
+        survives[owner[~(allowed & problem.judge(np.vstack([Y, varied]), before=X[owner]).met)]] = False
     return survives
 
 
@@ -377,9 +382,11 @@ def first_survivors(problem: Problem, X: Floats, who: Ints, A: Floats) -> Ints:
     wave = _FIRST_WAVE
     while len(waiting):  # in growing waves, since one of the first few usually survives
         tried, waiting = waiting[rank[waiting] < wave], waiting[rank[waiting] >= wave]
-        tried = tried[survives_versions(problem, X[who[tried]], A[tried])]
-        for most in (_SCREENING_POINTS, MOST_OVERSHOOTS)[wave == _FIRST_WAVE :] if problem.tolerance else ():
-            tried = tried[survives_allowed_values(problem, X[who[tried]], A[tried], most)]
+        screens = wave > _FIRST_WAVE and problem.tolerance
+        for turn, most in enumerate([_SCREENING_POINTS, MOST_OVERSHOOTS] if screens else [MOST_OVERSHOOTS]):
+            tried = tried[
+                survives_allowed_values(problem, X[who[tried]], A[tried], most, in_versions=not turn)
+            ]
         people, first = np.unique(who[tried], return_index=True)
         waiting, wave = waiting[~np.isin(who[waiting], people)], 4 * wave
         found.append(tried[first])
