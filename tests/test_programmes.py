@@ -373,3 +373,15 @@ def test_a_lever_that_is_only_noise_is_offered_only_if_a_policy_needs_it(tmp_pat
     assert list(offers.actions[0]) == ["x", "noise"]
     offers.plans.save(tmp_path / "offers.jsonl")
     assert Plans.load(tmp_path / "offers.jsonl") == offers.plans
+
+
+def test_a_gap_that_may_be_filled_takes_a_value_but_not_a_shift():
+    X = pd.DataFrame({"x": [*range(21), None, None]})
+    domain = Domain(mutable=["x"], levers={"x": Lever(step=1, fill=1)})
+    explainer = Explainer(lambda rows: rows.x.fillna(0), X, domain, desired=(15, None))
+    filled, shifted = (explainer.what_if_many(X[19:], {"x": action}) for action in (16, "x + 1"))
+    assert filled[2].actions == {"x": 16} and filled[2] == explainer.what_if(X.iloc[21], {"x": 16})
+    assert (
+        shifted.to_frame().cost.isna().tolist() == [False, True, True, True]
+        and "no value" in shifted[3].message
+    )

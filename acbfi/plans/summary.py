@@ -131,7 +131,7 @@ def _over_versions(figures: Floats, least: float = -np.inf, most: float = np.inf
     if not np.ptp(figures) > 0:
         return np.full(3, figures[0])
     margin = t.ppf(0.975, count - 1) * figures.std(ddof=1) * np.sqrt(1 + 1 / count)
-    return np.clip([mean, mean - margin, mean + margin], least, most)
+    return np.array([mean, mean - margin, mean + margin]).clip(least, most)
 
 
 def summary(labelled: LabelledResults, outcomes: Outcomes) -> pd.DataFrame:

@@ -8,6 +8,7 @@ __all__ = ['within', 'Brief', 'sample_sizes', 'find_offers']
 # %% ../../../nbs/internals/09_search/16_offers/04_search.ipynb #f17be14a
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -37,7 +38,7 @@ def _keeps_safeguards(problem: Problem, X: Floats, A: Floats, thresholds: Floats
         return np.isfinite(cost) & judge_each(problem, X[who], Y, thresholds[who], final=False).met
 
     drop_idle(problem, X, A, np.flatnonzero(~np.isnan(A).all(axis=0)))
-    keeps, graph = ~problem.surcharges(X, A)[1].any(axis=1), problem.propagator
+    keeps, graph = np.asarray(~problem.surcharges(X, A)[1].any(axis=1)), problem.propagator
     if problem.tolerance:
         lows, highs = overshoot_boxes(problem, X, A).transpose(1, 0, 2)
         who = np.flatnonzero(keeps & (lows < highs).any(axis=1))
@@ -111,9 +112,8 @@ class _Trial:
     def costs_of(self, offers: Sequence[Offer], below: Floats | float = np.inf) -> Floats:
         "By offer and person. A cost that isn't `below` the person's limit is of no interest, and is left infinite."
         size = min(rows_in_budget(4 * self.X.size), len(offers) // self.brief.workers + 1)
-        parts = list(
-            self.brief.each(lambda part: self._costs(offers[part], below), chunks(len(offers), size))
-        )
+        groups = [offers[part] for part in chunks(len(offers), size)]
+        parts = list(self.brief.each(partial(self._costs, below=below), groups))
         self.work += sum(work for _, work in parts)
         return np.vstack([self.costs[:0], *(costs for costs, _ in parts)])
 
