@@ -117,7 +117,7 @@ SPLINES = {"baseline_estimation_method": "spline", "n_baseline_knots": 2}
     [
         ("CoxPHFitter", {}, {}, "exact"),
         ("CoxPHFitter", SPLINES, {}, "exact"),
-        ("CoxPHFitter", {}, {"formula": "pay + debt + bs(age, df=4) + C(ward)", "strata": "job"}, "exact"),
+        ("CoxPHFitter", {}, {"formula": "pay * C(ward) + debt + bs(age, df=4)", "strata": "job"}, "exact"),
         ("CoxPHFitter", {}, {"formula": "pay + debt", "strata": ["job", "ward"]}, "general"),
         ("WeibullAFTFitter", {}, {}, "general"),
         ("AalenAdditiveFitter", {"coef_penalizer": 1}, {}, "general"),

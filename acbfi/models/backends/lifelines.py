@@ -6,21 +6,23 @@
 __all__ = ['BACKEND', 'Lifelines']
 
 # %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #24baa8f6
-import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from ..._util.arrays import Floats
 from ..._util.text import Name, listing
+from ...expressions.terms import constant, reading
 from ..adapters import LastStep, SurvivalAdapter
+from .formula_libraries import formula_steps
 from .survival import check_horizon, cox_outputs, no_survival_function
 from ..compiled.outputs import TINY, Outputs, Source
 from ..compiled.parsed import NotCovered, linear_model
-from ..preprocessing.steps import Action, InnerStep, Route, Shape, as_pandas
+from ..preprocessing.formulas import Computed, Ingredients, numbers_at
+from ..preprocessing.steps import Action, Shape, as_pandas
 from ..registry import Backend, is_kind
 
 # %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #c3d2b733
@@ -60,35 +62,22 @@ def _formulas(fitter: Any) -> list[Any]:
     mappings = getattr(getattr(fitter, "regressors", None), "mappings", {})
     return [each for each in mappings.values() if not isinstance(each, list)]
 
-# %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #eb35980e
-# These treat each row on its own, once the formula has been fitted.
-_BY_ROW = {"C", "I", "Q", "bs", "cr", "cs", "cc", "poly", "center", "scale", "standardize", "abs"}
-_BY_ROW |= {"log", "log2", "log10", "exp", "exp2", "exp10", "Treatment", "Sum", "Helmert", "Diff", "Poly"}
+# %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #e7f6c895
+def _weights(fitter: Any) -> pd.Series:
+    weights = fitter.params_
+    return weights["beta_"] if weights.index.nlevels > 1 else weights
 
 
 @dataclass(frozen=True, eq=False)
-class _Design(InnerStep):
-    "A step that makes the design matrix, and the logarithm of the baseline hazard."
+class _LogBaseline:
+    "The logarithm of each row's baseline hazard."
 
     fitter: Any
     horizon: float
     person: pd.DataFrame  # Any one row
-    columns: list[Action]
-    known: dict[Any, float]  # The logarithms so far, by stratum
+    known: dict[Any, float] = field(default_factory=dict)  # By stratum
 
-    def actions(self, route: Route, width: int) -> list[Action]:
-        return self.columns
-
-    def _matrix(self, frame: pd.DataFrame) -> Floats:
-        try:
-            matrix: Floats = self.fitter.regressors.transform_df(frame)["beta_"].to_numpy(np.float64)
-        except Exception as error:  # formulaic has classes of its own
-            raise ValueError(str(error)) from error
-        if len(matrix) != len(frame) or np.isnan(matrix).any():
-            raise ValueError("A row has a gap.")
-        return matrix
-
-    def _log_baseline(self, stratum: Any) -> float:
+    def _of(self, stratum: Any) -> float:
         if stratum not in self.known:
             person = self.person.copy()
             person[_strata(self.fitter)] = stratum
@@ -96,73 +85,37 @@ class _Design(InnerStep):
                 hazard = self.fitter.predict_cumulative_hazard(person, times=[self.horizon]).to_numpy().item()
             except Exception as error:
                 raise ValueError(f"The model has no stratum {stratum!r}.") from error
-            margin = self._matrix(self.person)[0] @ _weights(self.fitter)
-            self.known[stratum] = float(np.log(max(hazard, TINY)) - margin)
+            design = self.fitter.regressors.transform_df(self.person)["beta_"]
+            self.known[stratum] = float(np.log(max(hazard, TINY)) - design.iloc[0] @ _weights(self.fitter))
         return self.known[stratum]
 
-    def transform(self, data: Any) -> Floats:
-        frame, strata = _as_frame(data), _strata(self.fitter)
-        cells = frame[strata[0]].tolist() if strata else [0] * len(frame)
-        return np.column_stack([self._matrix(frame), list(map(self._log_baseline, cells))])
-
-
-def _weights(fitter: Any) -> Floats:
-    weights = fitter.params_
-    return np.asarray(weights["beta_"] if weights.index.nlevels > 1 else weights, np.float64)
-
-
-def _is_by_row(factor: Any) -> bool:
-    if factor.eval_method.value != "python":
-        return True
-    for part in ast.walk(ast.parse(factor.expr.replace("`", "'"), mode="eval")):
-        if isinstance(part, ast.Subscript | ast.Lambda | ast.comprehension | ast.MatMult):
-            return False
-        if isinstance(part, ast.Attribute) and ast.unparse(part.value) not in ("np", "contr"):
-            return False
-        if isinstance(part, ast.Call) and (name := ast.unparse(part.func)) not in _BY_ROW:
-            function = getattr(np, name[3:], None) if name.startswith("np.") else None
-            if not (
-                isinstance(function, np.ufunc) and function.signature is None or name.startswith("contr.")
-            ):
-                return False
-    return True
-
-
-def _term_action(spec: Any, term: Any, header: list[Any]) -> Action:
-    if not all(map(_is_by_row, term.factors)):
-        raise NotCovered(f"the formula's {term} isn't known to treat each row on its own")
-    read = {str(each) for each in spec.term_variables[term] if each.source == "data"}
-    if any(factor.expr.count("Q(") for factor in term.factors):
-        read |= {name for name in header if repr(name)[1:-1] in str(term)}
-    if len(read) > 1:
-        raise NotCovered(f"the formula's {term} mixes columns")
-    if not read:
-        return Action(None)
-    (name,), (first, *others) = read, term.factors
-    bare = not others and first.expr == name and spec.encoder_state[first.expr][0].value == "numerical"
-    return Action(header.index(name), Shape.SAME if bare else Shape.UNKNOWN)
-
-
-def _design_actions(fitter: Any, frame: pd.DataFrame) -> list[Action]:
-    header, strata = list(frame.columns), _strata(fitter)
-    if strata[1:]:
-        raise NotCovered("its strata mix columns")
-    names = fitter.regressors.transform_df(frame)["beta_"].columns
-    if isinstance(spec := fitter.regressors.mappings["beta_"], list):
-        by_name = {name: Action(place) for place, name in enumerate(header)} | {"Intercept": Action(None)}
-    else:
-        by_name = {
-            name: _term_action(spec, term, header) for term, _, made in spec.structure for name in made
-        }
-    baseline = Action(header.index(strata[0]), Shape.UNKNOWN) if strata else Action(None)
-    return [*(by_name[name] for name in names), baseline]
+    def __call__(self, data: Any) -> list[float]:
+        strata = _strata(self.fitter)
+        return list(map(self._of, as_pandas(data)[strata[0]] if strata else [0] * len(data)))
 
 
 def _cox(fitter: Any, source: Source) -> Outputs:
     assert source.horizon is not None, "a fitter can't be part of another model"
-    person = _as_frame(source.handed)[:1]
-    design = _Design(fitter, source.horizon, person, _design_actions(fitter, person), {})
-    return cox_outputs(source.behind(design).margin(linear_model(np.append(_weights(fitter), 1.0), 0.0)), 1.0)
+    person, weights, strata = _as_frame(source.handed)[:1], _weights(fitter), _strata(fitter)
+    if strata[1:]:
+        raise NotCovered("its strata mix columns")
+    header, layout = list(person.columns), fitter.regressors.mappings["beta_"]
+    if isinstance(layout, list):
+        places = [header.index(name) for name in layout if name != "Intercept"]
+        ingredients = Ingredients([partial(numbers_at, j) for j in places], list(map(Action, places)))
+        terms = {header[j]: reading(k) for k, j in enumerate(places)} | {"Intercept": constant(1)}
+    else:
+        ingredients, design = cast(tuple[Ingredients, Computed], formula_steps(layout, source.handed))
+        terms = dict(zip(layout.column_names, design.terms, strict=True))
+    stratum = Action(header.index(strata[0]), Shape.UNKNOWN) if strata else Action(None)
+    source = source.behind(
+        Ingredients(
+            [*ingredients.makers, _LogBaseline(fitter, source.horizon, person)],
+            [*ingredients.column_actions, stratum],
+        ),
+        Computed([*(terms[name] for name in weights.index), reading(len(ingredients.column_actions))]),
+    )
+    return cox_outputs(source.margin(linear_model(np.append(weights, 1.0), 0.0)), 1.0)
 
 # %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #309d70c9
 _LEARNT = (
