@@ -76,11 +76,16 @@ def diabetes():
     return model, X, data.paper_domain, X[model.predict(X) == 1].head(8)
 
 
-def test_a_row_gets_the_same_plan_in_any_batch_and_rounds_are_shared(diabetes):
+@pytest.mark.parametrize("safeguards", [False, True])
+def test_a_row_gets_the_same_plan_in_any_batch_and_rounds_are_shared(diabetes, safeguards):
     model, X, domain, rows = diabetes
     calls = []
     explainer = Explainer(
-        lambda f: calls.append(1) or model.decision_function(f), X, domain, desired=(None, 0)
+        lambda f: calls.append(1) or model.decision_function(f),
+        X,
+        domain,
+        desired=(None, 0),
+        safeguards=safeguards,
     )
     alone, counts = [], []
     for i in range(len(rows)):
@@ -89,7 +94,8 @@ def test_a_row_gets_the_same_plan_in_any_batch_and_rounds_are_shared(diabetes):
         counts.append(len(calls))
     calls.clear()
     assert list(explainer.prescribe_many(rows[::-1])) == alone[::-1]
-    assert len(calls) <= max(counts) + 5
+    # Each round checks its safeguards in as many waves as anybody in it needs.
+    assert len(calls) <= (1.5 * max(counts) if safeguards else max(counts) + 5)
 
 
 def test_it_never_does_worse_than_the_beam_on_allowed_values(diabetes):

@@ -263,7 +263,7 @@ def test_a_lever_is_paced_from_where_the_graph_leaves_it(seed):
         assert schedule.plan.cost + len(schedule.plan.actions) / 2 == pytest.approx(cheapest)
         careful = guarded.schedule({"a": a, "b": b, "c": c}, 12)
         assert careful.status == "optimal" and careful.periods >= schedule.periods
-        assert ("can fail if it is overshot" in careful.message) == (careful.periods > schedule.periods)
+        assert ("little room for error" in careful.message) == (careful.periods > schedule.periods)
 
 
 def test_a_schedule_may_hold_a_lever_where_it_is():

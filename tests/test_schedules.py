@@ -192,7 +192,7 @@ def test_the_safeguards_at_every_period_equal_brute_force(seed):
             assert own[0] + 0.5 * len(plan.actions) == pytest.approx(best[earliest]) == plan.bound
             assert gave_way(plan.cautions) == gives_way
             assert all(caution in schedule.message for caution in plan.cautions)
-            assert ("can fail if it is overshot" in schedule.message) == np.isfinite(bare[:earliest]).any()
+            assert ("little room for error" in schedule.message) == np.isfinite(bare[:earliest]).any()
         for period, (status, _, _, actions, cautions) in enumerate(schedule.horizons.to_numpy()):
             assert status in (("infeasible",) if np.isinf(bare[period]) else ("optimal", "already_met"))
             if status == "optimal":

@@ -104,7 +104,7 @@ class ScheduleWording:
         if FRAGILE_ONLY in (notes := self.results.note.tolist()):
             first = notes.index(FRAGILE_ONLY)
             when = f"in {counted(first, self.period_name)}" if first else "now"
-            proof = f"It could be met {when}, but only by a plan that can fail if it is overshot"
+            proof = f"It could be met {when}, but only by a plan with little room for error"
             proof = proof if self.is_earliest else proof.replace("but only by", "by")
         return f"The goal {how}. {proof}."
 

@@ -89,11 +89,9 @@ def _bend(x: Floats, hinges: int, signed: bool) -> Bend | None:
 
 
 def _factor(x: Floats) -> Bend:
-    "`x` less its mean, and level beyond the data."
-    low, high = np.quantile(x, _QUANTILES[[0, -1]], method="inverted_cdf")
-    low, high = (low, high) if low < high else (x.min(), x.max())
-    knots = np.array([2 * low - high, low, high, 2 * high - low])
-    return Bend(knots, np.clip(knots, low, high)[:, None] - np.clip(x, low, high).mean())
+    "`x` less its mean, and level from as far beyond the data as they are wide."
+    knots = x.min() + np.ptp(x) * np.array([-2, -1, 2, 3])
+    return Bend(knots, np.clip(knots, knots[1], knots[2])[:, None] - x.mean())
 
 
 def curves(line: Design, X: Floats, y: Floats) -> Iterator[Design]:

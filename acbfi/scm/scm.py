@@ -207,13 +207,14 @@ class SCM:
         alpha
             The chance of any false alarm that you accept.
         min_effect
-            Partial correlations below this don't count.
+            Partial correlations below this don't count, nor do missed patterns below this many of the child's
+            standard deviations.
 
         Returns
         -------
         GraphCheck
-            Each mechanism's held-out fit, and the independences that the graph implies but the data
-            contradicts.
+            Each mechanism's held-out fit, any curve, interaction or spread that it misses, and the
+            independences that the graph implies but the data contradicts.
 
         Raises
         ------
