@@ -324,7 +324,7 @@ def test_safeguards_keep_an_offer_out_of_a_pocket_that_goes_against_the_trend():
         for flag in (False, True)
     )
     assert bare.plans.counterfactuals.sugar.max() == 77 and bare.served == 17
-    assert guarded.to_frame().offer.tolist() == ["Lower sugar to 40"] and guarded.served == 6
+    assert guarded.to_frame().offer.tolist() == ["Lower sugar to at most 40"] and guarded.served == 6
     wider = Explainer(risk, X, domain, desired=(None, 40)).common_actions(X[41:], budget=1)
     assert wider.served == 25 and not wider.to_frame().worse.any()
 

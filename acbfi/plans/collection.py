@@ -135,7 +135,7 @@ class Plans(Sequence[Plan]):
             - `met_before`, `met_after`: how many meet the goal.
             - `reached`, `lost`: how many meet it only afterwards, and only before.
             - `change`, `change_acting`: the mean of `score_after` less `score_before`, over all `people`, and over
-              those `acting`.
+              those `acting`. Under `Label(complement=True)` it is shown as a change in risk, with the other sign.
             - `cost`: the mean for those `acting`.
 
         Raises

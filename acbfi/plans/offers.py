@@ -28,6 +28,7 @@ from ..search.what_if import Action, read_actions, rows_per_task, take_actions, 
 from ..table.schema import Rows
 
 # %% ../../nbs/internals/10_plans/10_offers.ipynb #3203510f
+_SMALL_PRINT = "A person skips any part that they meet already. Better offers may exist."
 _HEADINGS = {
     "works_for": "works for",
     "only": "the only one for",
@@ -91,9 +92,7 @@ class Offers:
         offers, verb = counted(len(self.actions), "offer"), "takes" if len(self.actions) == 1 else "take"
         served = f"{offers} {verb} {self.served:,} of {need} to the goal ({self.served / self.people:.0%})"
         cautioned = np.count_nonzero(self.plans.to_frame()["n_cautions"])
-        return (
-            f"{served}{f', {cautioned:,} of them with cautions' * bool(cautioned)}. Better offers may exist."
-        )
+        return f"{served}{f', {cautioned:,} of them with cautions' * bool(cautioned)}. {_SMALL_PRINT}"
 
     def __repr__(self) -> str:
         lines = [

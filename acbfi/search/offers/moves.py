@@ -194,11 +194,16 @@ def phrase_of(features: Features, move: Move) -> str:
         asides.append(f"if it is {'above' if up else 'at most'} {start}")
     if move.is_shift and feature.grid[0] < move.stop < feature.grid[-1]:
         asides.append(f"stopping at {stop}")
+    edge = move.stop - lane.way * (feature.lever.max_change or math.inf)
+    if not move.is_shift and feature.bounds[0] < edge < feature.bounds[1]:
+        furthest = words.value(feature.name, feature.column.value(float(f"{edge:.7g}")), exact=True)
+        asides.append(f"open to those at {furthest} or {'more' if up else 'less'}")
     is_count = bool(
         words.label(feature.name).categories
     )  # their names are for values, and not for differences
     size = in_full(move.size) if is_count else words.value(feature.name, move.size, exact=True)
     if size.endswith("%"):  # "by 3%" would read as a share of the person's own value
         size = f"{size[:-1]} {'point' if size == '1%' else 'points'}"
-    phrase = f"{'raise' if up else 'lower'} {name} {f'by {size}' if move.is_shift else f'to {stop}'}"
+    target = f"to at {'least' if up else 'most'} {stop}"
+    phrase = f"{'raise' if up else 'lower'} {name} {f'by {size}' if move.is_shift else target}"
     return f"{phrase} ({', '.join(asides)})" if asides else phrase
