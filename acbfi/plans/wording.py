@@ -293,6 +293,8 @@ class PlanWording:
             return [now, self.goal_phrase, f"{no_plan} meets the goal"]
         if settings.method == "what_if" and np.isnan(results.cost[0]):
             return [now, self.goal_phrase, "these actions aren't open to this person"]
+        if settings.method == "what_if" and not results.acted[0].any():
+            return [now, self.goal_phrase, "these actions change nothing for this person"]
         if settings.method == "what_if":
             return [moves, self.goal_phrase, "this falls short of the goal"]
         return [now, self.goal_phrase, "no plan was found that meets the goal, though one may exist"]
