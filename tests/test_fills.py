@@ -21,8 +21,10 @@ from acbfi import Domain, Explainer, Label, Lever, Plans, plots
 pytestmark = pytest.mark.filterwarnings("ignore")
 SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
 CODE = -9
-# An equation gives no score for a gap, so it has a test of its own. By default, every other family is tried.
-GAPPY = [family for family in FAMILIES if family != "equation"][:: 2 if SEEDS == 1 else 1]
+# An equation gives no score for a gap, and statsmodels fits no spline to one. By default, half the rest are tried.
+GAPPY = [family for family in FAMILIES if family not in ("equation", "statsmodels_terms")][
+    :: 2 if SEEDS == 1 else 1
+]
 
 
 def with_gaps(rng, world, domain):
@@ -103,7 +105,7 @@ def test_an_equation_with_no_value_below_the_lowest_income(term):
     for goal in (3.01, 5.01, 7.01, 9):
         explainer = Explainer(text, every, domain, desired=(goal, None), safeguards=False)
         plan = explainer.prescribe({"income": CODE, "debt": 1500})
-        best = np.min(objective.to_numpy(), where=every.eval(f"{term} - debt / 500") >= goal, initial=np.inf)
+        best = objective.where(every.eval(f"{term} - debt / 500") >= goal, np.inf).min()
         assert (plan.status, plan.bound) == (
             "optimal" if best < np.inf else "infeasible",
             pytest.approx(best),

@@ -128,6 +128,8 @@ def test_a_formula_and_a_challenger_take_their_own_columns():
     formula, row = smf.logit("y ~ age + ldl", X.assign(y=y)).fit(disp=0), PATIENT | {"statin": 0}
     for background in (X, COHORT):
         assert Explainer(formula, background, DOMAIN, desired=0).prescribe(row).status == "optimal"
+        written = Explainer("ldl + 2 * age", background, DOMAIN, desired=(None, 250))
+        assert written.prescribe(row).status == "optimal" and not written.features.in_model["statin"]
     wider = LogisticRegression().fit(COHORT, y)
     assert Explainer(LINE, COHORT, DOMAIN, desired=0, challengers=[wider]).prescribe(row).status == "optimal"
 

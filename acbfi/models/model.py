@@ -82,12 +82,12 @@ class Caller:
     columns: list[Name] | None = None  # Those that it takes, in its order, if that isn't the frame's
     array: bool = False  # It was fitted without column names
     form: Form | None = None
+    reads: list[int] | None = None  # The only features that it uses, if it is text
 
     def takes(self, schema: Schema) -> Flags:
-        "The features of which it is handed some column."
-        return np.isin(
-            np.arange(len(schema.columns)), [schema.positions[name] for name in self.columns or schema.header]
-        )
+        "The features that are among its inputs."
+        places = self.reads or [schema.positions[name] for name in self.columns or schema.header]
+        return np.isin(np.arange(len(schema.columns)), places)
 
     def arranged(self, table: Any) -> Any:
         "A table of the model's own library, with the columns in its order, or as an array."

@@ -51,7 +51,10 @@ def _forms(estimator: Any, schema: Schema) -> list[Form | None]:
 def model_for(estimator: Any, goal: Goal, schema: Schema, X: Floats) -> Model:
     "Validate `estimator` on the rows `X`, in the first form in which it takes them all."
     if isinstance(estimator, str):
-        return replace(model_for(equation_of(estimator, schema, X), goal, schema, X), estimator=estimator)
+        equation = equation_of(estimator, schema.handed, X[:, : len(schema.handed.columns)])
+        return replace(
+            model_for(equation, goal, schema, X), estimator=estimator, reads=equation.term.inputs()
+        )
     probe, models, errors = schema.frame(X), [], []
     for form in _forms(estimator, schema):
         probe.attrs = {} if form is None else {FORM: form}

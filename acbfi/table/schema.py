@@ -195,7 +195,12 @@ class Schema:
 
     @cached_property
     def _writer(self) -> _Writer:
-        return _Writer(self.columns[: len(self.columns) - len(self.added)], self.header)
+        return _Writer(self.handed.columns, self.header)
+
+    @cached_property
+    def handed(self) -> "Schema":
+        "This schema with only the features that a model can be handed. They keep their places."
+        return replace(self, columns=self.columns[: len(self.columns) - len(self.added)], added={})
 
     @cached_property
     def whole(self) -> "Schema":

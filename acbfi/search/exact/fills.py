@@ -28,7 +28,7 @@ _graphs: WeakKeyDictionary[Propagator, dict[Gaps, tuple[Propagator, Policy]]] = 
 def _graph_with(graph: Propagator, gaps: Gaps) -> tuple[Propagator, Policy]:
     features, one_each = graph.features, np.eye(len(graph.order), dtype=bool)[list(gaps)]
     recomputed = features.recomputed(one_each)
-    stated = one_each.any(axis=0) | recomputed.any(axis=0)
+    stated = np.asarray(one_each.any(axis=0) | recomputed.any(axis=0))
     each = tuple(
         replace(f, stated=True) if flag else f for f, flag in zip(features.each, stated, strict=True)
     )
