@@ -165,9 +165,8 @@ def record_actions(results: ResultArrays, people: Ints, assessed: Assessment, ch
 
 
 def _name_stated_values(problem: Problem, results: ResultArrays) -> None:
-    def judge(X: Floats, A: Floats) -> tuple[Flags, Floats]:
-        assessed = assess(problem, X, A)
-        return assessed.holds, together(assessed.verdicts).progress
+    def judge(X: Floats, A: Floats) -> Flags:
+        return assess(problem, X, A).holds
 
     if len(
         people := np.flatnonzero((problem.features.open_gaps(results.before) & results.acted).any(axis=1))

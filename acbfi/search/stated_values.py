@@ -16,16 +16,15 @@ from ..table.feature import Feature
 from ..table.features import Features
 
 # %% ../../nbs/internals/09_search/04_stated_values.ipynb #50f5dead
-Judge: TypeAlias = Callable[[Floats, Floats], tuple[Flags, Floats]]  # Which plans hold, and their progress
+Judge: TypeAlias = Callable[[Floats, Floats], Flags]  # From rows and plans to which of those hold
 _TRIED = 16  # Values at a time, for each way of spreading them
 
 
-def _try(judge: Judge, X: Floats, A: Floats, j: int, values: Floats) -> tuple[Flags, Floats]:
+def _try(judge: Judge, X: Floats, A: Floats, j: int, values: Floats) -> Flags:
     "By person, the verdicts on their plan with each of their `values` for feature `j`."
     plans = A.repeat(values.shape[1], axis=0)
     plans[:, j] = values.ravel()
-    holds, progress = judge(X.repeat(values.shape[1], axis=0), plans)
-    return holds.reshape(values.shape), progress.reshape(values.shape)
+    return judge(X.repeat(values.shape[1], axis=0), plans).reshape(values.shape)
 
 
 def _spread(feature: Feature, now: Floats) -> Ints:
@@ -42,16 +41,16 @@ def _limit(judge: Judge, X: Floats, A: Floats, j: int, grid: Floats, good: Ints,
     "The furthest place that holds, with all that were tried on the way, from `good` toward `bad`."
     while len(rows := np.flatnonzero(np.abs(bad - good) > 1)):
         places = np.rint(np.linspace(good[rows], bad[rows], _TRIED + 2, axis=1)).astype(np.int64)
-        holds = _try(judge, X[rows], A[rows], j, grid[places[:, 1:-1]])[0]
+        holds = _try(judge, X[rows], A[rows], j, grid[places[:, 1:-1]])
         count = np.logical_and.accumulate(holds, axis=1).sum(axis=1)
         good[rows], bad[rows] = places[np.arange(len(rows)), [count, count + 1]]
     return good
 
 
 def _named_values(judge: Judge, X: Floats, A: Floats, j: int, feature: Feature, shares: Floats) -> Floats:
-    "Each person's value: their `shares` of the way from the best in the widest run to its limit."
+    "Each person's value: their `shares` of the way from the open end of the widest run to its limit."
     grid, places, who = feature.grid, _spread(feature, A[:, j]), np.arange(len(X))
-    (holds, progress), order = _try(judge, X, A, j, grid[places]), np.arange(places.shape[1])
+    holds, order = _try(judge, X, A, j, grid[places]), np.arange(places.shape[1])
     # The steps count for a little, for where the background has no rows.
     below, upto = (
         feature.profile.quantiles.searchsorted(grid[places], side) + places / len(grid)
@@ -63,9 +62,8 @@ def _named_values(judge: Judge, X: Floats, A: Floats, j: int, feature: Feature, 
     inside = (order >= first[:, None]) & (order <= last[:, None])
     limited_below, limited_above = first > 0, places[who, last] < len(grid) - 1
     one_limit, end = limited_below != limited_above, np.where(limited_below, first, last)
-    best = ranks[who, np.where(inside, progress, -np.inf).argmax(axis=1)]
-    limit = np.where(one_limit, ranks[who, end], (ranks[who, first] + ranks[who, last]) / 2)
-    target = best + shares * (limit - best)
+    middle = (ranks[who, first] + ranks[who, last]) / 2
+    target = middle + np.where(one_limit, (2 * shares - 1) * (ranks[who, end] - middle), 0)
     chosen = places[who, np.where(inside, np.abs(ranks - target[:, None]), np.inf).argmin(axis=1)]
     beyond = places[who, np.clip(np.where(limited_below, first - 1, last + 1), 0, order[-1])]
     chosen = _limit(judge, X, A, j, grid, chosen, np.where(one_limit & (shares == 1), beyond, chosen))
