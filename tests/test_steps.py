@@ -309,6 +309,23 @@ def test_gaps_and_new_labels(name, final):
     assert_cheapest(explainer, strangers)
 
 
+@pytest.mark.parametrize("final", ["linear", "network"])
+@pytest.mark.parametrize("name", ["roots, filled", "splines with gaps"])
+def test_a_gap_in_a_term(name, final):
+    X = DATA.assign(pay=GAPPY.pay)
+    explainer = explained(TERMS[name], NETWORK if final == "network" else FINALS[final], X)
+    rows, goal = X[X.pay.isna()], explainer._problem.goal.interval[0]
+    for _, row in rows[explainer.model.predict(rows) < goal].head(3).iterrows():
+        every = pd.DataFrame(itertools.product([np.nan], range(1, 30), set(X.job)), columns=X.columns)
+        moves = 1 * (every.hours != row.hours) + (every.job != row.job)
+        cost = (every.hours - row.hours).abs() / explainer.features.scale.hours + (every.job != row.job)
+        least = np.min(
+            np.array(cost + PENALTY * moves), where=explainer.model.predict(every) >= goal, initial=np.inf
+        )
+        plan = explainer.prescribe(row)
+        assert plan.status in ("optimal", "infeasible") and plan.bound == pytest.approx(least)
+
+
 def test_stored_zeros_are_not_missing_to_xgboost():
     X = DATA.assign(pay=np.where(DATA.pay < 25, 0, DATA.pay))
     steps = [*on_numbers("passthrough", sparse_threshold=1), SimpleImputer(strategy="median")]

@@ -21,13 +21,13 @@ OPS = (
     *("constant", "input", "member", "and", "or", "not", "less", "less_equal", "equal"),
     *("add", "subtract", "multiply", "divide", "power", "min", "max", "logaddexp"),
     *("negate", "abs", "log", "exp", "sqrt", "sigmoid", "round", "curve", "lookup", "default", "if"),
-    *("linear", "spline"),
+    *("linear", "spline", "yeo_johnson"),
 )
 _CONSTANT, _INPUT, _MEMBER, _AND, _OR, _NOT, _LESS, _LESS_EQUAL, _EQUAL = range(9)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _MIN, _MAX, _LOGADDEXP = range(9, 17)
 _NEGATE, _ABS, _LOG, _EXP, _SQRT, _SIGMOID, _ROUND, _CURVE, _LOOKUP, _DEFAULT, _IF = range(17, 28)
-_LINEAR, _SPLINE = range(28, 30)
-_RARE = (_DIVIDE, _POWER, _LOOKUP, _SPLINE)
+_LINEAR, _SPLINE, _YEO_JOHNSON = range(28, 31)
+_RARE = (_DIVIDE, _POWER, _LOOKUP, _SPLINE, _YEO_JOHNSON)
 _INSTRUCTION = np.dtype(
     [(name, "i8") for name in ("op", "a", "b", "start", "count")]  # its arguments, and its table in `numbers`
     + [(name, "f8") for name in ("number", "low", "high", "partial")]  # the last three are its register
@@ -76,7 +76,7 @@ def compile_terms(
             a, b = (
                 (registers[0], registers[-1]) if registers else (term.value if term.op == "input" else 0, 0)
             )
-            number = term.value if term.op == "constant" else (term.value or 0) if term.op == "round" else 0
+            number = term.value or 0 if term.op in ("constant", "round", "yeo_johnson") else 0
             done[term] = len(code)
             code.append((OPS.index(term.op), a, b, len(numbers), count, number, 0, 0, 0))
             numbers.extend(table)
@@ -166,6 +166,12 @@ def _lookup(step: Any, numbers: Floats, a: Any) -> tuple[float, float]:
 
 
 @inner_kernel
+def _yeo_johnson(x: float, power: float) -> float:
+    power, logarithm = power if x >= 0 else 2 - power, np.log1p(abs(x))
+    return float(np.sign(x) * (np.expm1(power * logarithm) / power if power else logarithm))
+
+
+@inner_kernel
 def _linear(step: Any, code: Any, numbers: Floats) -> tuple[float, float]:
     low = high = numbers[step.start + 2 * step.count]
     for k in range(step.start, step.start + step.count):
@@ -187,6 +193,9 @@ def _rare(switch: Any, step: Any, numbers: Floats, a: Any, b: Any) -> tuple[floa
         return _divide(a, b) if b.low != 0 or b.high != 0 else (np.inf, -np.inf)
     if step.op == _LOOKUP:
         return _lookup(step, numbers, a)
+    if step.op == _YEO_JOHNSON:
+        low = _yeo_johnson(a.low, step.number)
+        return low, low if a.low == a.high else _yeo_johnson(a.high, step.number)
     if step.op == _SPLINE:
         step.partial = step.partial or a.low < numbers[step.start] or a.high > numbers[step.start + 1]
         return spline_range(numbers[step.start :], a.low, a.high)[:2]
@@ -216,7 +225,7 @@ def _arithmetic(switch: Any, step: Any, numbers: Floats, a: Any, b: Any) -> tupl
         low = _monotone(step, numbers, a.low, b.low)
         high = low if at_a_point else _monotone(step, numbers, a.high, b.high)
         step.partial = step.partial or op == _SQRT and a.low < 0
-    if not at_a_point and op in (_POWER, _LOG, _EXP) and np.isfinite(high - low):
+    if not at_a_point and op in (_POWER, _LOG, _EXP, _YEO_JOHNSON) and np.isfinite(high - low):
         return low - abs(low) * _LAST_DIGITS, high + abs(high) * _LAST_DIGITS
     return low, high
 

@@ -25,8 +25,10 @@ _POWER, _MIN, _MAX, _NEGATE, _ABS, _LOG = map(OPS.index, ("power", "min", "max",
 _EXP, _SQRT, _DEFAULT, _IF, _LINEAR, _SPLINE = map(
     OPS.index, ("exp", "sqrt", "default", "if", "linear", "spline")
 )
+_YEO_JOHNSON = OPS.index("yeo_johnson")
 REST = 0  # Its place in a form. The sides follow
 EVERYTHING = -1  # As a set of features
+_STAGES, _STAGES_IF_PRICED = 1, 8
 
 
 class Slopes(NamedTuple):
@@ -39,10 +41,13 @@ class Slopes(NamedTuple):
     given: Floats  # By input: its form
     forms: Floats  # By register, place and end
     owners: Any  # By side: its feature
+    widths: Floats  # By side: how far it goes
+    prices: Floats  # By side
 
     def copy(self) -> "Slopes":
         scratch = {
-            name: np.empty_like(getattr(self, name)) for name in ("inputs", "given", "forms", "owners")
+            name: np.empty_like(getattr(self, name))
+            for name in ("inputs", "given", "forms", "owners", "widths", "prices")
         }
         return self._replace(programs=self.programs.copy(), at_centre=copied(self.at_centre), **scratch)
 
@@ -80,6 +85,8 @@ def compile_slopes(
         given=np.empty((width, places, 2)),
         forms=np.empty((len(reads), places, 2)),
         owners=np.empty(places, np.int64),
+        widths=np.empty(places),
+        prices=np.empty(places),
     )
 
 # %% ../../nbs/internals/02_expressions/05_slopes.ipynb #b0b983c3
@@ -104,6 +111,12 @@ def _rate(step: Any, numbers: Floats, low: float, high: float, other: float) -> 
     op = step.op
     if op == _SPLINE:
         return spline_range(numbers[step.start :], low, high)[2:]
+    if op == _YEO_JOHNSON:
+        first, last = (
+            (1 + abs(low)) ** (np.sign(low) * (step.number - 1)),
+            (1 + abs(high)) ** (np.sign(high) * (step.number - 1)),
+        )
+        return min(first, last), max(first, last)
     if op == _LOG:
         return 1 / high, 1 / low if low > 0 else np.inf
     if op == _EXP:
@@ -163,21 +176,58 @@ def _follows_one_feature(form: Floats, owners: Any) -> bool:
 
 
 @inner_kernel
-def _bend(slopes: Slopes, place: int, argument: int, other: float, places: int) -> None:
-    "The form of a curve in one `argument`."
-    step, a = slopes.programs.code[place], slopes.programs.code[argument]
-    form, inner, centre = slopes.forms[place], slopes.forms[argument, :places], slopes.at_centre[argument].low
+def _mean_rates(
+    step: Any, numbers: Floats, start: float, end: float, other: float, stages: int
+) -> tuple[float, float]:
+    "The least and the most that a curve's mean rate is, from `start` to anywhere up to `end`."
+    least, most, lows, highs, near = np.inf, -np.inf, 0.0, 0.0, start
+    stages = stages if np.isfinite(end) else 1
+    for k in range(1, stages + 1):
+        far = end if k == stages else start + (end - start) * k / stages
+        low, high = _rate(step, numbers, min(near, far), max(near, far), other)
+        lows, highs, near = lows + low, highs + high, far
+        if not (np.isfinite(lows) and np.isfinite(highs)) and k > 1:
+            return _rate(step, numbers, min(start, end), max(start, end), other)
+        least, most = min(least, lows / k), max(most, highs / k)
+    return least, most
+
+
+@inner_kernel
+def _bend(slopes: Slopes, place: int, other: float, places: int, stages: int) -> None:
+    "The form of a curve in its first argument."
+    step, numbers, form = slopes.programs.code[place], slopes.programs.numbers, slopes.forms[place]
+    a, inner, centre = (
+        slopes.programs.code[step.a],
+        slopes.forms[step.a, :places],
+        slopes.at_centre[step.a].low,
+    )
     alone = _follows_one_feature(inner, slopes.owners)
     for k in range(places):
         if inner[k, 0] or inner[k, 1]:
-            low = centre if alone and inner[k, 0] >= 0 else a.low
-            high = centre if alone and inner[k, 1] <= 0 else a.high
-            low, high = _rate(step, slopes.programs.numbers, low, high, other)
+            if alone and (inner[k, 0] >= 0 or inner[k, 1] <= 0):
+                low, high = _mean_rates(
+                    step, numbers, centre, a.high if inner[k, 0] >= 0 else a.low, other, stages
+                )
+            else:
+                low, high = _rate(step, numbers, a.low, a.high, other)
             form[k, 0], form[k, 1] = _times(inner[k, 0], inner[k, 1], low, high)
 
 
 @inner_kernel
-def _write_form(slopes: Slopes, place: int, varying: int, places: int) -> int:
+def _reach(slopes: Slopes, ends: Floats, sign: float) -> float:
+    "How far down or up the budget can take a form that has these `ends`, with room for rounding."
+    reach, best_buy = max(sign * ends[REST], 0.0), 0.0
+    for k in range(1, len(ends)):
+        gain = sign * ends[k]
+        if gain > 0 and slopes.prices[k] > 0:
+            best_buy = max(best_buy, gain / slopes.prices[k])
+        elif gain > 0:
+            reach += gain * slopes.widths[k]
+    return float(reach + best_buy) * (1 + 1e-9)
+
+
+@inner_kernel
+def _write_form(slopes: Slopes, place: int, varying: int, places: int, priced: bool) -> int:
     "The form of a register that has a value at the centre. The features that may make it jump."
     code, numbers, forms, reads = slopes.programs.code, slopes.programs.numbers, slopes.forms, slopes.reads
     step, form, centre = code[place], forms[place, :places], slopes.at_centre[place].low
@@ -192,12 +242,19 @@ def _write_form(slopes: Slopes, place: int, varying: int, places: int) -> int:
         for k in range(step.start, step.start + step.count):
             if reads[int(numbers[k])] & varying:
                 add_form(form, forms[int(numbers[k])], numbers[k + step.count], numbers[k + step.count])
+        if priced:
+            step.low = max(step.low, centre - 1e-12 * abs(centre) - _reach(slopes, form[:, 0], -1.0))
+            step.high = min(step.high, centre + 1e-12 * abs(centre) + _reach(slopes, form[:, 1], 1.0))
         return 0
     a, b = code[step.a], code[step.b]
     if step.low == step.high:
         return 0
-    if op in (_SPLINE, _LOG, _EXP, _SQRT, _ABS) or op in (_POWER, _MIN, _MAX) and b.low == b.high:
-        _bend(slopes, place, step.a, b.low, places)
+    if (
+        op in (_SPLINE, _LOG, _EXP, _SQRT, _ABS, _YEO_JOHNSON)
+        or op in (_POWER, _MIN, _MAX)
+        and b.low == b.high
+    ):
+        _bend(slopes, place, b.low, places, _STAGES_IF_PRICED if priced else _STAGES)
         return 0
     a_low, a_high, b_low, b_high = _rates(step, a, b, slopes.at_centre[step.a].low, centre)
     test = code[int(numbers[step.start]) if op == _IF else place]
@@ -214,7 +271,7 @@ def _write_form(slopes: Slopes, place: int, varying: int, places: int) -> int:
 
 
 @inner_kernel
-def run_slopes(slopes: Slopes, k: int, changed: int, varying: int, places: int) -> int:
+def run_slopes(slopes: Slopes, k: int, changed: int, varying: int, places: int, priced: bool) -> int:
     "Bring term `k` up to date with its `inputs` and their `given` forms. The features that may make it jump."
     code, numbers, jumping = slopes.programs.code, slopes.programs.numbers, 0
     lows, highs, centres = slopes.inputs[k, 0], slopes.inputs[k, 1], slopes.inputs[k, 2]
@@ -228,5 +285,5 @@ def run_slopes(slopes: Slopes, k: int, changed: int, varying: int, places: int) 
             continue
         run_step(step, code, numbers, lows, highs, TRUE)
         if at_centre.low <= at_centre.high:
-            jumping |= _write_form(slopes, place, varying, places)
+            jumping |= _write_form(slopes, place, varying, places, priced)
     return jumping

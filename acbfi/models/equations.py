@@ -8,7 +8,7 @@ __all__ = ['Equation', 'equation_of', 'read_equation']
 # %% ../../nbs/internals/05_models/12_equations.ipynb #bcb9c5c9
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -47,6 +47,8 @@ class Equation:
 
 def equation_of(text: str, schema: Schema, X: Floats) -> Equation:
     "`text` as a model of rows like `X`, or an error that points at the mistake."
+    width = len(schema.columns) - len(schema.added)  # no model gets the features that the background lacks
+    schema, X = replace(schema, columns=schema.columns[:width], added={}), X[:, :width]
     try:
         expression = parse_expression(text)
         for part in expression.term.parts():

@@ -8,6 +8,7 @@ __all__ = ['formula_steps']
 # %% ../../../nbs/internals/05_models/11_backends/06_formula_libraries.ipynb #98683c99
 import ast
 import builtins
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Floats
-from ...expressions.terms import Term, linear
+from ...expressions.terms import Term, folded, linear
 from ..compiled.parsed import NotCovered
 from ..preprocessing.formulas import Basis, FormulaReader, NoTerm, interaction
 from ..preprocessing.steps import InnerStep, as_pandas
@@ -199,6 +200,9 @@ class _Formulaic(FormulaReader):
         matrix[list(dropped)] = np.nan
         return matrix
 
+    def _is_number(self, factor: str) -> bool:
+        return getattr(self.layout.encoder_state.get(factor, (None,))[0], "value", "numerical") == "numerical"
+
     def _columns(self, scoped: Any) -> list[Term]:
         own = scoped.factor.factor
         factor, named = own.expr, own.eval_method.value == "lookup"
@@ -206,8 +210,7 @@ class _Formulaic(FormulaReader):
             raise NotCovered(f"the formula's {factor} can't be read")
         node = ast.Name(factor) if named else _parsed(factor)
         source = self.columns_read(factor, node)
-        kind = self.layout.encoder_state.get(factor, (None,))[0]
-        if getattr(kind, "value", "numerical") == "numerical":
+        if self._is_number(factor):
             try:
                 terms = [self.column(*source)] if named else self.terms(factor, node)
             except NoTerm:
@@ -219,12 +222,31 @@ class _Formulaic(FormulaReader):
         make = partial(self._encoded, scoped)
         return self.ingredient((factor, scoped.reduced), self.only_column(factor, node), make)
 
+    def _products(self, factors: Sequence[Any]) -> list[Term]:
+        "formulaic multiplies the columns in their own types."
+        columns, whole = list(map(self._columns, factors)), {}
+        for scoped, own in zip(factors, columns, strict=True):
+            factor = scoped.factor.factor.expr
+            if len(own) == 1 and self._is_number(factor):
+                cells = (
+                    self.example[factor]
+                    if factor in self.header
+                    else self.evaluate(factor, factor, self.example)
+                )
+                whole |= {own[0]: kind} if (kind := np.asarray(cells).dtype).kind in "iu" else {}
+        try:
+            if len(whole) > 1:
+                self.without_overflow(folded("multiply", whole), np.result_type(*whole.values()))
+        except NoTerm:
+            raise NotCovered("the formula multiplies small integers, which may overflow") from None
+        return interaction(columns)
+
     def design(self) -> list[Term]:
         return [
             column * each.scale
             for term in self.layout.structure
             for each in term.scoped_terms
-            for column in interaction(list(map(self._columns, each.factors)))
+            for column in self._products(each.factors)
         ]
 
 

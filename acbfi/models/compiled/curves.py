@@ -13,10 +13,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ..._util.arrays import Floats, chunks, rows_in_budget
 from ...expressions.programs import Programs, compile_terms, values
-from ...expressions.terms import Term, linear, operation, reading
+from ...expressions.terms import Term, constant, linear, operation, reading
 from .margins import NODE, Margin
 from .parsed import ParsedModel
 from .rewriting import Coverage, rewrite_all, unit_rounding
@@ -28,14 +29,16 @@ from ...table.features import Features
 
 # %% ../../../nbs/internals/05_models/09_compiled/05_curves.ipynb #58fa970a
 def interned(term: Term) -> Term:
-    "`term`, with equal parts as one object."
+    "`term`, with equal parts as one object, and those that read nothing as numbers."
     new: dict[Term, Term] = {}
     known: dict[Any, Term] = {}
     for part in term.parts():
         arguments = tuple(new[argument] for argument in part.arguments)
-        plain = isinstance(part.value, Hashable) and part.op != "curve"
-        key = part.op, arguments, part.value if plain else id(part.value)
-        new[part] = known.setdefault(key, Term(part.op, arguments, part.value))
+        own = Term(part.op, arguments, part.value)
+        if arguments and all(argument.op == "constant" for argument in arguments):
+            own = constant(values(compile_terms([own]), np.zeros((1, 1))).item())
+        plain = isinstance(own.value, Hashable) and own.op != "curve"
+        new[part] = known.setdefault((own.op, own.arguments, own.value if plain else id(own.value)), own)
     return new[term]
 
 
@@ -70,7 +73,7 @@ def addends(term: Term) -> tuple[dict[Term, float], float]:
 
 
 def combined(term: Term) -> Term:
-    "An interned sum, with common factors taken out and each basis of splines as one. That is quicker, and bounds better."
+    "An interned sum, with common factors taken out and each basis of splines as one. That bounds better."
     weights, offset = addends(term)
     groups: dict[Any, list[Term]] = {}
     for atom in weights:
@@ -148,6 +151,9 @@ def _size(term: Term, value: dict[Term, Floats], size: dict[Term, Floats]) -> Fl
             return np.asarray(
                 own + (relative if term.op == "log" else own * (relative if term.op == "sqrt" else power))
             )
+        case "yeo_johnson":
+            rate = (1 + np.abs(value[a])) ** (np.sign(value[a]) * (term.value - 1))
+            return np.asarray(own + rate * size[a])
         case "spline":
             _, height, slope = np.abs(term.value.turns).max(axis=0)
             return np.asarray(own + height + slope * size[a])
@@ -198,15 +204,15 @@ def _over_places(terms: Sequence[Term]) -> tuple[list[Leaf], Sequence[Term]]:
     return list(places), whole.substituted(places.__getitem__).arguments
 
 
-def _multiplied_out(terms: Sequence[Term]) -> tuple[list[Term], Floats, Floats]:
+def _multiplied_out(terms: Sequence[Term]) -> tuple[list[Term], Any, Floats]:
     "The atoms, their weights by atom and term, and each term's constant."
     sums = list(map(addends, terms))
     places = {
         atom: place for place, atom in enumerate(dict.fromkeys(atom for own, _ in sums for atom in own))
     }
-    matrix = np.zeros((len(places), len(terms)))
-    for k, (own, _) in enumerate(sums):
-        matrix[[places[atom] for atom in own], k] = list(own.values())
+    cells = [(weight, places[atom], k) for k, (own, _) in enumerate(sums) for atom, weight in own.items()]
+    weights, rows, columns = np.reshape(cells, (-1, 3)).T
+    matrix = sparse.csr_array((weights, (rows.astype(int), columns.astype(int))), (len(places), len(terms)))
     return list(places), matrix, np.array([offset for _, offset in sums])
 
 
@@ -235,7 +241,7 @@ class _Rewriter:
         atoms, matrix, offsets = _multiplied_out(terms)
         plain = np.array([atom.op == "input" for atom in atoms], bool)
         weights = np.array([parsed.weights for parsed in models])
-        own, bases = weights @ matrix.T, weights @ offsets + [parsed.base for parsed in models]
+        own, bases = (matrix @ weights.T).T, weights @ offsets + [parsed.base for parsed in models]
         margins = list(map(self.bare, bases.tolist()))
         if plain.any():
             leaves = [atom.value for atom in atoms if atom.op == "input"]

@@ -167,7 +167,7 @@ class Margin:
     votes: bool = (
         False  # Where the leaves are whole numbers, the real model's answer depends only on their total
     )
-    smooth: Any = None  # A network or a kernel machine: a function from rows to what it adds
+    smooth: Any = None  # A network, a kernel machine or curves: a function from rows to what it adds
 
     def __call__(self, X: Floats) -> Floats:
         "The margin of each row."

@@ -299,7 +299,7 @@ class FormulaReader(ABC):
             if np.asarray(self.evaluate(factor, ast.unparse(parts[0]), self.example)).dtype != bool:
                 raise NoTerm
         term = _ARITHMETIC[function](*arguments)
-        return [self._without_overflow(term, kind) if kind.kind == "i" else term]
+        return [self.without_overflow(term, kind) if kind.kind == "i" else term]
 
     def _comparison(self, factor: Any, node: ast.Compare) -> Term:
         sides, kind = [self._one(factor, side) for side in (node.left, *node.comparators)], type(node.ops[0])
@@ -320,7 +320,7 @@ class FormulaReader(ABC):
         term = operation("default", term, 0)
         return operation("not", term) if kind is ast.NotEq else term
 
-    def _without_overflow(self, term: Term, kind: Any) -> Term:
+    def without_overflow(self, term: Term, kind: Any) -> Term:
         "`term`, with its columns understood only as far out as it fits in integers of this `kind`."
         limits = 2.0 ** np.arange(53, np.log2(_LEAST_LIMIT) - 1, -1)
         sizes = np.tile(limits[:, None], len(self.sources))

@@ -154,16 +154,16 @@ def computing(term: Term) -> Action:
 
 
 def box_cox(a: Term, power: float) -> Term:
-    logarithm = operation("log", a)
+    logarithm = operation("log", a)  # which has no value at zero, where the step has none
     return (
         logarithm
         if abs(power) < 1e-15
-        else linear([operation("exp", logarithm * power)], [1 / power], -1 / power)
+        else linear([operation("power", a, power), logarithm], [1 / power, 0], -1 / power)
     )
 
 
 def yeo_johnson(a: Term, power: float) -> Term:
-    return box_cox(operation("max", a, 0) + 1, power) - box_cox(operation("max", -a, 0) + 1, 2 - power)
+    return operation("yeo_johnson", a, value=power)
 
 
 def knot_slack(example: Any) -> float:

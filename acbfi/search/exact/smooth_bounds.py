@@ -77,10 +77,11 @@ class SmoothArrays(NamedTuple):
         )
 
 
-def _input_record(each: Any, store: Any) -> tuple[int, ...]:
+def _input_record(each: Any, store: Any, has_terms: bool) -> tuple[int, ...]:
     straight = each.slope is not None
     line: Any = np.append(each.slope, each.intercept) if straight else []
-    places = map(store, (each.outputs, np.nan_to_num(each.gap), each.values, each.table, line))
+    gap = each.gap if has_terms else np.nan_to_num(each.gap)  # a term tells a gap from any number
+    places = map(store, (each.outputs, gap, each.values, each.table, line))
     return len(each.outputs), len(each.values), straight, *places
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #2d6bdd37
@@ -112,7 +113,7 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
         leaves = part.inputs.leaves if has_terms else part.inputs
         own_terms = store(leaves.fixed), int(np.diff(terms.slopes.programs.starts)[p] * _WORK_PER_OPERATION)
         rest = len(leaves.fixed) * has_terms, signs[p] if signs else 1
-        inputs += [_input_record(each, store) for each in leaves.each]
+        inputs += [_input_record(each, store, has_terms) for each in leaves.each]
         if isinstance(part, Curves):
             parts.append((NETWORK, len(layers), len(layers), *own_terms, 0, 0, *rest))
             continue
@@ -180,7 +181,7 @@ def start_smooth(switch: Any, smooth: SmoothArrays, row: Floats) -> None:
         for c in range(part.leaves):
             smooth.terms.slopes.inputs[p, :, c] = numbers[part.fixed + c]
         if part.leaves:
-            enter_box(smooth.terms, p, smooth.inputs[p], numbers, row, row, row, TRUE)
+            enter_box(smooth.terms, p, smooth.inputs[p], numbers, row, row, row, TRUE, FALSE)
         if part.first_layer == part.last_layer:
             continue
         layer, columns, units = smooth.layers[part.first_layer], smooth.own_columns[p], smooth.own_units[p]
@@ -424,7 +425,7 @@ def _layers_over_terms(smooth: SmoothArrays, p: int, sign: float, form: Floats) 
         height += slope * (centre.low - smooth.own_columns[p, column.place] - column.offset)
         add_form(form, own, slope, slope)
         for k in range(1, len(form)):
-            reach = min(max(-own[k, 0], own[k, 1]) * smooth.terms.widths[k], 2 * column.radius)
+            reach = min(max(-own[k, 0], own[k, 1]) * smooth.terms.slopes.widths[k], 2 * column.radius)
             smooth.looseness[slopes.owners[k]] += error * reach / total_radius / 2
     return height
 
@@ -434,7 +435,7 @@ def _bound_terms(
     smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
 ) -> float:
     part, terms, root = smooth.parts[p], smooth.terms, smooth.terms.slopes.programs.starts[p + 1] - 1
-    jumping, places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE)
+    jumping, places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, FALSE)
     box, centre, form = (
         terms.slopes.programs.code[root],
         terms.slopes.at_centre[root],
@@ -492,18 +493,17 @@ _STEEPEST = 1e12  # Beyond this, the bound would be all rounding
 
 @inner_kernel
 def bound_rises(switch: Any, smooth: SmoothArrays, p: int, row: Floats, lows: Floats, highs: Floats) -> None:
-    "Fill in part `p`'s `rises` in a box that holds the person, and its height, which is infinite if it has none."
+    "Fill in part `p`'s `rises` and height, which may be infinite, for what can be paid for of a box around the person."
     if switch is None:
         return
     part, terms, root = smooth.parts[p], smooth.terms, smooth.terms.slopes.programs.starts[p + 1] - 1
     terms.heights[p] = np.inf
     if part.first_layer < part.last_layer:
         return
-    places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE)[1]
+    places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, TRUE)[1]
     centre, form = terms.slopes.at_centre[root], terms.slopes.forms[root]
     bounded = centre.low <= centre.high
     for j in range(len(row)):
-        bounded &= not (np.isnan(row[j]) and lows[j] <= highs[j])  # a gap that may be filled
         for up, place in enumerate(terms.sides[j]):
             terms.rises[p, j, up] = upper(form, place, part.sign) if place else 0.0
             bounded &= abs(terms.rises[p, j, up]) < _STEEPEST

@@ -27,12 +27,12 @@ class TermArrays(NamedTuple):
     last: Floats  # By part: the lows and highs of the box that its registers are for
     centre: Floats  # By feature
     sides: Ints  # By feature: the places in a form of its ways down and up, or 0
-    widths: Floats  # By place
+    prices: Floats  # By feature: the share of the budget that a unit of it takes
     rises: Floats  # By part and feature: the most that a unit down adds, and a unit up
     heights: Floats  # By part: what those are added to
 
     def copy(self) -> "TermArrays":
-        return TermArrays(self.slopes.copy(), *(np.empty_like(each) for each in self[1:]))
+        return TermArrays(self.slopes.copy(), *(np.zeros_like(each) for each in self[1:]))
 
 
 def term_arrays(parts: Sequence[Any], features: int) -> TermArrays:
@@ -49,7 +49,7 @@ def term_arrays(parts: Sequence[Any], features: int) -> TermArrays:
         last=np.empty((len(parts), 2, features)),
         centre=np.empty(features),
         sides=np.empty((features, 2), np.int64),
-        widths=np.empty(2 * features + 1),
+        prices=np.zeros(features),
         rises=np.empty((len(parts), features, 2)),
         heights=np.empty(len(parts)),
     )
@@ -116,7 +116,7 @@ def _write_leaves(terms: TermArrays, p: int, j: int, own: Any, numbers: Floats, 
             elif place:
                 form[place, 0], form[place, 1] = _chords(own, numbers, k, centre, height, high if up else low)
                 steepest = max(-form[place, 0], form[place, 1])
-                jumps |= not steepest * terms.widths[place] <= _STEEPEST_CHORD * (most - least)
+                jumps |= not steepest * terms.slopes.widths[place] <= _STEEPEST_CHORD * (most - least)
         if jumps:
             for place in terms.sides[j]:
                 form[place, 0] = form[place, 1] = 0.0
@@ -133,6 +133,7 @@ def enter_box(
     lows: Floats,
     highs: Floats,
     afresh: bool,
+    priced: bool,  # Only what the `prices` allow matters
 ) -> tuple[int, int]:
     "Work out part `p`'s terms over a box. The features that may make it jump, and the size of a form."
     changed, varying, places, last = EVERYTHING if afresh else 0, 0, 1, terms.last[p]
@@ -146,12 +147,16 @@ def enter_box(
         last[0, j], last[1, j], varying = low, high, varying | bit_of(j) * (low < high)
         for up, width in enumerate((centre - low, high - centre)):
             if width > 0:
-                terms.sides[j, up], terms.widths[places], terms.slopes.owners[places] = places, width, j
-                places += 1
+                terms.sides[j, up], terms.slopes.widths[places], terms.slopes.owners[places] = (
+                    places,
+                    width,
+                    j,
+                )
+                terms.slopes.prices[places], places = terms.prices[j], places + 1
     for j, own in enumerate(leaves):
         if own.width and bit_of(j) & (changed | varying):
             _write_leaves(terms, p, j, own, numbers, places)
-    return run_slopes(terms.slopes, p, changed, varying, places), places
+    return run_slopes(terms.slopes, p, changed, varying, places, priced), places
 
 # %% ../../../nbs/internals/09_search/11_exact/00_term_bounds.ipynb #75105a2f
 WIDEST = 1e100  # Stands for a bound that is infinite
@@ -173,7 +178,7 @@ def plane_of(
         down, up = terms.sides[j, 0], terms.sides[j, 1]
         if not down and not up:
             continue
-        below, above = terms.widths[down] if down else 0.0, terms.widths[up] if up else 0.0
+        below, above = terms.slopes.widths[down] if down else 0.0, terms.slopes.widths[up] if up else 0.0
         first, last = product(upper(form, down, sign), below), product(upper(form, up, sign), above)
         slope = slopes[j] = (last - first) / (below + above)
         height += (max(first + slope * below, 0.0) if down and up else 0.0) + slope * (above - below) / 2

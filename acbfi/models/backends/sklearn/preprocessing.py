@@ -78,7 +78,7 @@ def _imputer(step: Any) -> list[Action]:
     kept = np.flatnonzero(step.keep_empty_features | ~pd.isna(step.statistics_))
     shape = Shape.STRAIGHT if len(sentinel) else Shape.SAME
     filled = [Action(int(i), shape, sentinel, gaps=gaps) for i in kept]
-    if step.missing_values is np.nan and step.statistics_.dtype.kind in "iuf":
+    if isinstance(step.missing_values, float) and not len(sentinel) and step.statistics_.dtype.kind in "iuf":
         fills = [operation("default", INPUT, fill) for fill in np.nan_to_num(step.statistics_[kept])]
         filled = [replace(action, formula=fill) for action, fill in zip(filled, fills, strict=True)]
     return filled + (_imputer(step.indicator_) if step.add_indicator else [])
