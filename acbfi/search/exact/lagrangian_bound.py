@@ -57,11 +57,18 @@ def _relaxation(
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #f2221434
 @inner_kernel
-def _bound_over_hull(arrays: SearchArrays, person: PersonArrays, moves: Any, part: int) -> None:
+def _bound_over_hull(
+    arrays: SearchArrays, person: PersonArrays, moves: Any, part: int, budget: float
+) -> None:
     for m, j in enumerate(arrays.movers):
-        now, down, up = person.row[j], moves[move_of(m, False)].far, moves[move_of(m, True)].far
-        spare = 1e-12 * (abs(now) + down + up)  # so that rounding leaves out neither end
-        person.lows[j], person.highs[j] = now - down - spare * (down > 0), now + up + spare * (up > 0)
+        down, up, price = moves[move_of(m, False)], moves[move_of(m, True)], moves[move_of(m, True)].unit
+        now, below, above = person.row[j], down.far, up.far
+        if not arrays.is_descendant[m]:  # any move costs its fee, which for a category is all that it costs
+            below, above = below * (down.fee <= budget), above * (up.fee <= budget)
+            price = max(price, min(down.fee, up.fee) / max(below, above)) if below > 0 or above > 0 else price
+        spare = 1e-12 * (abs(now) + below + above)  # so that rounding leaves out neither end
+        person.lows[j], person.highs[j] = now - below - spare * (below > 0), now + above + spare * (above > 0)
+        arrays.smooth.terms.prices[j] = price / budget if budget > 0 else 0.0
     bound_rises(arrays.has_smooth, arrays.smooth, part, person.row, person.lows, person.highs)
 
 
@@ -88,7 +95,7 @@ def slope_gains(
                 moves[number].may_act = moves[opposite(number)].may_act = True
     for g, own in enumerate(arrays.sums):
         if own.smooth >= 0 and not depth:
-            _bound_over_hull(arrays, person, moves, own.smooth)
+            _bound_over_hull(arrays, person, moves, own.smooth, budget)
         height = stack.reached[depth, g] = arrays.smooth.terms.heights[own.smooth] if own.smooth >= 0 else 0.0
         if not own.sloped and own.smooth < 0 or height == np.inf or not person.active[own.condition]:
             continue
