@@ -21,16 +21,15 @@ from acbfi import Domain, Explainer, Label, Lever, Plans, plots
 pytestmark = pytest.mark.filterwarnings("ignore")
 SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
 CODE = -9
-# An equation gives no score for a gap, and statsmodels fits no spline to one. By default, half the rest are tried.
-GAPPY = [family for family in FAMILIES if family not in ("equation", "statsmodels_terms")][
-    :: 2 if SEEDS == 1 else 1
-]
+# Any family takes gaps in `b` and `d`, and these take them in any column. By default, half of the others are tried.
+ANYWHERE = ["forest_of_classes", "boosted_classes", "linear_classes", "voting", "native_booster", "network"]
+GAPPY = ANYWHERE + [family for family in FAMILIES if family not in ANYWHERE][:: 2 if SEEDS == 1 else 1]
 
 
-def with_gaps(rng, world, domain):
-    """Gaps in three more columns, one of them perhaps as a code, and a price for filling most levers' gaps."""
+def with_gaps(rng, world, domain, anywhere):
+    """Gaps in some columns, one of them perhaps as a code, and a price for filling most levers' gaps."""
     X, levers, formula = world.X, dict(domain.levers), world.formulas["e"]
-    for name in ["b", "d"] if " if " in formula else ["a", "b", "d"]:
+    for name in ["a", "b", "d"] if anywhere and " if " not in formula else ["b", "d"]:
         X[name] = X[name].mask(rng.random(len(X)) < 0.25)
         if name in world.allowed:
             low, high = world.bounds[name]
@@ -40,7 +39,7 @@ def with_gaps(rng, world, domain):
                 levers[name] = replace(levers[name], fill=world.fill[name])
         elif name not in world.immutable:
             levers[name] = replace(levers[name], low=world.bounds[name][0], high=world.bounds[name][1])
-    if rng.random() < 0.6:
+    if anywhere and rng.random() < 0.7:
         X["e"] = X.e.mask(X[world.parents["e"]].isna().any(axis=1))
     coded = ["b"] * (rng.random() < 0.4)
     levers |= {name: replace(levers[name], codes=[CODE]) for name in coded}
@@ -57,7 +56,7 @@ def test_fills_with_everything_else_equal_brute_force(family, seed):
     world, domain, y = make_world(rng, categories)
     domain, policy = add_rules(rng, world, domain)
     y = y + rng.normal() * world.X.e / world.X.e.std()
-    domain, stored = with_gaps(rng, world, domain)
+    domain, stored = with_gaps(rng, world, domain, family in ANYWHERE)
     X, y = stored(world.X), y - 2 * world.X[list(world.fill)].isna().sum(axis=1)  # gaps count against people
     if rng.random() < 0.5:
         policy, world.policy = {}, []
