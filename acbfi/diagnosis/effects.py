@@ -201,7 +201,7 @@ def with_stratified_main_effects(problem: Problem, X: Floats, effects: Effects) 
     )
     # Where a discrete child follows, the score is a mean over its hidden noise.
     graph = problem.propagator
-    counts = np.where(graph.reaches[:, graph.noisy].any(axis=1)[members], VERSIONS, 1)
+    counts = np.where(graph.reaches[members][:, graph.noisy].any(axis=1), VERSIONS, 1)
     starts, each = np.cumsum(counts) - counts, np.repeat(np.arange(len(members)), counts)
     draws = 1 + np.arange(len(each)) - starts[each]
     scores = scores_after(problem.alone(), X, members[each, None], values[each, None], draws)

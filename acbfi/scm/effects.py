@@ -6,15 +6,16 @@
 __all__ = ['edge_effects']
 
 # %% ../../nbs/internals/06_scm/08_effects.ipynb #65f937b5
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._util.arrays import Floats
+from .custom import FittedRegressor
 from .forms import Custom, Formula, Mechanism
-from .mechanisms import FittedRegressor, ToFit
+from .mechanisms import ToFit
 from .propagation import Propagator
 from ..table.columns import Numbers
 from ..table.feature import Feature
@@ -98,7 +99,7 @@ def edge_effects(graph: Propagator, sample: Floats) -> pd.DataFrame:
         for parent in mechanism.parents:
             effects, per = np.array([np.nan]), "unit"
             # The user's own function may refuse values that no plan would reach.
-            with suppress(Exception if j in graph.in_python else ()):
+            with suppress(Exception) if j in graph.in_python else nullcontext():
                 effects, per = _average_effects(graph, j, parent, X) if len(X) else (effects, per)
             about = names[parent], names[j], _form(graph, j, parent), _source(graph, j, parent, effects[0])
             rows.append((*about, effects[0], per, effects.min(), effects.max()))

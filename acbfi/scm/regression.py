@@ -6,7 +6,7 @@
 __all__ = ['FOLDS', 'LeastSquares', 'curves', 'wins', 'best_design', 'ordered_logit', 'multinomial_logit']
 
 # %% ../../nbs/internals/06_scm/02_regression.ipynb #b9639482
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
@@ -51,7 +51,7 @@ class LeastSquares:
 
     def residuals(self, weights: Floats, intercept: float) -> Floats:
         slopes = np.append(-weights, 1)
-        return self.columns[:, :-1] @ slopes + (self.centre @ slopes - intercept)
+        return np.asarray(self.columns[:, :-1] @ slopes + (self.centre @ slopes - intercept))
 
     def held_out(self) -> Floats:
         "By row and target: what is left of it by a fit to the other folds. The rows must be in random order."
@@ -68,7 +68,8 @@ def _with_signs(left: Floats, right: Floats, signs: Floats) -> Floats:
 
     root = np.linalg.cholesky(left + 1e-10 * np.eye(len(left)))
     bounds = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
-    return np.clip(lsq_linear(root.T, np.linalg.solve(root, right), bounds, method="bvls").x, *bounds)
+    weights = lsq_linear(root.T, np.linalg.solve(root, right), bounds, method="bvls").x
+    return np.asarray(np.clip(weights, *bounds))
 
 # %% ../../nbs/internals/06_scm/02_regression.ipynb #2597f80b
 _HINGES = (0, 3, 8)
@@ -129,7 +130,7 @@ def wins(challenger: Floats, holder: Floats, standard_errors: float = 1) -> bool
 
 
 def best_design(
-    designs: Iterator[Design], X: Floats, y: Floats, residuals: Floats | None, standard_errors: float = 1
+    designs: Iterable[Design], X: Floats, y: Floats, residuals: Floats | None
 ) -> tuple[Design | None, Floats | None]:
     "The last of `designs` to beat the best before it, starting from `residuals`; and its own held-out residuals."
     best = None
@@ -137,7 +138,7 @@ def best_design(
         if residuals is not None and sum(design.widths) > min(len(X) / _ROWS_PER_COLUMN, _MOST_COLUMNS):
             break
         own = LeastSquares(design, X, y).held_out()
-        if residuals is None or wins(own, residuals, standard_errors):
+        if residuals is None or wins(own, residuals):
             best, residuals = design, own
     return best, residuals
 
@@ -166,8 +167,8 @@ def ordered_logit(D: Floats, ranks: Ints, signs: Floats, counts: Floats) -> tupl
         return float(ridge - counts @ np.log(chance)), slope
 
     start = np.append(np.zeros(width), np.diff(np.log(below / (1 - below)), prepend=0))
-    bounds = [(0 if sign > 0 else None, 0 if sign < 0 else None) for sign in signs]
-    bounds += [(1e-6 if k else None, None) for k in range(len(below))]
+    bounds = [(0 if sign > 0 else -np.inf, 0 if sign < 0 else np.inf) for sign in signs]
+    bounds += [(1e-6 if k else -np.inf, np.inf) for k in range(len(below))]
     theta = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B").x
     return theta[:width] / _deviations(D), np.cumsum(theta[width:])
 

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Floats
+from .custom import with_trees
 from .forms import Custom, Line, Linear, Mechanism, MultinomialLogit, Product, with_logs
-from .mechanisms import refitted_lines, refitted_logits, with_trees
+from .mechanisms import refitted_lines, refitted_logits
 from .regression import LeastSquares
 from ..table.feature import Feature
 from ..table.schema import Schema

@@ -214,8 +214,10 @@ def search_arrays(problem: Problem) -> SearchArrays:
     if (arrays := kept.get(key)) is None:
         _latest[problem.propagator] = dict([*list(kept.items())[-1:], (key, arrays := _laid_out(problem))])
     if problem.doubts:
-        switches = {"has_edges": arrays.has_lines, "has_curves": arrays.has_programs}
-        arrays = arrays._replace(graph=problem.propagator.version_arrays._replace(**switches))
+        graph = problem.propagator.version_arrays
+        arrays = arrays._replace(
+            graph=graph._replace(has_edges=arrays.has_lines, has_curves=arrays.has_programs)
+        )
     if (banned := problem.banned) is not None:
         single = banned.sum(axis=1) == 1
         arrays = arrays._replace(banned=banned[~single], barred=banned[single].any(axis=0))
