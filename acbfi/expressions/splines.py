@@ -126,6 +126,6 @@ def splines_through(
     if not jump <= _LARGEST_JUMP * np.abs(heights).max():
         return None
     room = slack * np.abs(knots).max()
-    domain = (knots[0] - room, knots[-1] + room) if beyond == "ends" else (-np.inf, np.inf)
+    low, high = (knots[0] - room, knots[-1] + room) if beyond == "ends" else (-np.inf, np.inf)
     period = span if beyond == "repeats" else 0.0
-    return [Spline(starts, own, *domain, period) for own in coefficients.transpose(2, 0, 1)]
+    return [Spline(starts, own, low, high, period) for own in coefficients.transpose(2, 0, 1)]

@@ -132,7 +132,7 @@ class _Formulaic(FormulaReader):
         self.layout = layout
 
     def meaning(self, factor: str, name: str) -> Any:
-        from formulaic.transforms import TRANSFORMS
+        from formulaic.transforms import TRANSFORMS  # type: ignore[import-untyped,unused-ignore]
 
         return TRANSFORMS.get(name, getattr(builtins, name, None))
 
@@ -141,7 +141,7 @@ class _Formulaic(FormulaReader):
         return set() if contrast else super().columns_read(factor, node)
 
     def _run(self, code: str, data: Any) -> Any:
-        from formulaic.utils.stateful_transforms import stateful_eval
+        from formulaic.utils.stateful_transforms import stateful_eval  # type: ignore[import-untyped,unused-ignore]
 
         state = deepcopy(self.layout.transform_state)
         context = self.layout.get_materializer(as_pandas(data)).layered_context
@@ -186,7 +186,7 @@ class _Formulaic(FormulaReader):
         return None if beyond is None else Basis(function, state["knots"], options.get("degree", 3), beyond)
 
     def _encoded(self, scoped: Any, data: Any) -> Floats:
-        from formulaic.errors import FormulaicError
+        from formulaic.errors import FormulaicError  # type: ignore[import-untyped,unused-ignore]
 
         maker, dropped = self.layout.get_materializer(as_pandas(data)), set[int]()
         try:
@@ -224,7 +224,7 @@ class _Formulaic(FormulaReader):
 
     def _products(self, factors: Sequence[Any]) -> list[Term]:
         "formulaic multiplies the columns in their own types."
-        columns, whole = list(map(self._columns, factors)), {}
+        columns, whole = list(map(self._columns, factors)), dict[Term, Any]()
         for scoped, own in zip(factors, columns, strict=True):
             factor = scoped.factor.factor.expr
             if len(own) == 1 and self._is_number(factor):

@@ -48,7 +48,7 @@ def _summed(term: Term) -> tuple[Sequence[Term], Sequence[float], float] | None:
         case ("constant", _):
             return (), (), term.value
         case ("linear", parts):
-            return parts, *term.value
+            return parts, term.value[0], term.value[1]
         case ("add" | "subtract" | "negate", parts):
             return parts, {"add": (1, 1), "subtract": (1, -1), "negate": (-1,)}[term.op], 0.0
         case ("multiply", (part, Term("constant") as by) | (Term("constant") as by, part)):

@@ -104,9 +104,14 @@ _ARITHMETIC: dict[Any, Callable[..., Term]] = {
     np.clip: lambda a, low, high: operation("min", operation("max", a, low), high),
     np.where: lambda test, a, b: operation("if", a, test, b),
 }
-_OPERATORS = {
-    **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide, ast.Pow: np.power},
-    **{ast.USub: np.negative, ast.UAdd: np.positive},
+_OPERATORS: dict[type, Any] = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+    ast.USub: np.negative,
+    ast.UAdd: np.positive,
 }
 _LOGIC = {ast.BitAnd: "and", ast.BitOr: "or", ast.Invert: "not"}
 _COMPARISONS = {ast.Lt: "less", ast.LtE: "less_equal", ast.Eq: "equal", ast.NotEq: "equal"}

@@ -98,7 +98,7 @@ _WORK_PER_OPERATION = 0.25
 
 def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = ()) -> SmoothArrays:
     "`signs` says which way each part helps."
-    blocks, parts, inputs, size = [np.empty(0)], [], [], 0
+    blocks, parts, inputs, size = [np.empty(0)], list[tuple[Any, ...]](), [], 0
     layers: list[tuple[int, ...]] = []
 
     def store(array: Any) -> int:

@@ -32,7 +32,8 @@ class TermArrays(NamedTuple):
     heights: Floats  # By part: what those are added to
 
     def copy(self) -> "TermArrays":
-        return TermArrays(self.slopes.copy(), *(np.zeros_like(each) for each in self[1:]))
+        scratch: list[Any] = [np.zeros_like(each) for each in self[1:]]
+        return TermArrays(self.slopes.copy(), *scratch)
 
 
 def term_arrays(parts: Sequence[Any], features: int) -> TermArrays:
