@@ -4,11 +4,11 @@ import itertools
 import os
 from unittest.mock import patch
 
+import families
 import numpy as np
 import pandas as pd
 import pytest
 import test_versions
-from families import FAMILIES
 from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -41,6 +41,24 @@ def scorer(model, desired):
     return squashed_lead if hasattr(model, "decision_function") else None
 
 
+def with_score(family, *arguments):
+    """A family's model, goal and verdict, and its score by whatever way of calling the model the family has."""
+    with (
+        patch("families.class_goal", wraps=families.class_goal) as by_class,
+        patch("families.number_goal", wraps=families.number_goal) as by_number,
+    ):
+        model, goal, meets = families.FAMILIES[family](*arguments)
+    desired, score = goal["desired"], scorer(model, goal["desired"])
+    if by_number.called and (predict := by_number.call_args.args[3:4]):
+        score = lambda rows: np.asarray(predict[0](rows), float)  # noqa: E731
+    elif by_class.called and (probabilities := by_class.call_args.args[5:6]):
+        labels = list(desired) if isinstance(desired, set) else [desired]
+        score = probabilities[0] and (
+            lambda rows: np.asarray(probabilities[0](rows), float)[:, labels].sum(axis=1)
+        )
+    return model, goal, meets, score
+
+
 def level_of(scores, desired):
     low, high = desired if isinstance(desired, tuple) else (0, None)
     ends = [
@@ -69,7 +87,10 @@ def check(answer, plans, levels, cost, penalty, precision, mends=False):
         assert answer.status == "infeasible" and best < own + precision * (not mends) + rounding
         return None
     chosen = plans.index(
-        {name: int(value) if name == "tenure" else value for name, value in answer.actions.items()}
+        {
+            name: ["(none)", *"123"].index(value) if name == "tenure" else value
+            for name, value in answer.actions.items()
+        }
     )
     assert answer.status == "best" and levels[chosen] >= best - precision - rounding
     assert mends or levels[chosen] > own
@@ -81,14 +102,14 @@ def check(answer, plans, levels, cost, penalty, precision, mends=False):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
     rng = np.random.default_rng([seed, 261, *family.encode()])
     categories = rng.random() < 0.5
     world, domain, y = make_world(rng, categories)
     domain, policy = add_rules(rng, world, domain)
     X = as_stored(world.X)
-    model, goal, meets = FAMILIES[family](rng, X, y, ["job", "grade"] if categories else [])
+    model, goal, meets, score = with_score(family, rng, X, y, ["job", "grade"] if categories else [])
     penalty, budget = float(rng.choice([0, 0.2, 0.5])), [None, 0.0, 1.0, 2.5, 4.0][rng.integers(5)]
     explainer = Explainer(
         model, X, domain, **goal, max_levers=2, lever_penalty=penalty, policy=policy, tolerance=0
@@ -98,7 +119,6 @@ def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
     # The versions have a test of their own, below.
     with patched, patch("acbfi.problem.Problem.safeguarded", lambda problem, _: problem.with_trends()):
         answers = explainer.improve_many(X.head(3), budget)
-    score = scorer(model, goal["desired"])
     for i, answer in enumerate(answers):
         row = world.X.iloc[[i]]
         if score is None or not explainer._problem.goal.is_probability and hasattr(model, "predict_proba"):
@@ -249,6 +269,7 @@ def test_the_frontier_runs_from_nothing_to_the_best(explainer):
     assert (table[["cost", "score_after"]].diff().dropna() > 0).all(axis=None)
     for plan in plans[1:]:
         assert plan.score_after >= explainer.improve(ROW, plan.cost).score_after - 1e-3
+    assert "Cost 0: do nothing. Your risk is 96%." in repr(plans) and len(repr(plans).splitlines()) == 7
     assert len(explainer.tradeoff(ROW, 2)) == 2 and len(explainer.tradeoff(ROW, budget=0)) == 1
     assert plots.tradeoff(plans).yaxis_inverted() and plots.tradeoff(explainer.tradeoff(ROW, budget=0))
     with pytest.raises(TypeError, match="tradeoff"):

@@ -55,7 +55,7 @@ def test_each_row_gets_what_an_explainer_with_its_threshold_gives(case):
         own = {"desired": (None, value)} if case == "regressor" else {"threshold": value}
         expected = Explainer(model, X, DOMAIN, **goal | own).prescribe_many(rows[thresholds == value])
         for plan, other in zip(plans[thresholds == value], expected, strict=True):
-            assert repr(plan) == repr(other) and plan.threshold == value
+            assert repr(plan).startswith(repr(other)) and plan.threshold == value
     assert plans[1] == explainer.prescribe(rows.iloc[1], threshold=0.75)
     assert explainer.verify(plans).holds.tolist() == [plan.success for plan in plans]
 
@@ -141,6 +141,7 @@ def test_the_complement_reads_as_a_risk_everywhere(tmp_path):
     for text in texts:
         assert now in text and "risk" in text and f" {plan.score_before:.0%}" not in text
     assert "It needs to be at most 10%" in texts[3] and "points lower on average" in texts[2]
+    assert "risk to be at most 90%" in explainer.prescribe(row, threshold=0.1).message
     assert plots.waterfall(plan).xaxis_inverted()
     with pytest.raises(ValueError, match=r"Label\.SCORE"):
         Domain(labels={"a": Label(complement=True)})

@@ -246,12 +246,21 @@ class PlanWording:
     def _no_plan(self) -> str:
         return f"no allowed plan of up to {counted(self.labelled.settings.max_levers, 'action')}"
 
+    @property
+    def _goal_in_doubt(self) -> list[str]:
+        "The goal, for a success that might be taken for another's: a threshold of 0.1 is a risk of 90%."
+        as_risk, own = (
+            self.words.score_sign(self.labelled.goal()) < 0,
+            not np.isnan(self.labelled.thresholds[0]),
+        )
+        return [self.goal_phrase] if as_risk or own else []
+
     def _improvement_phrases(self) -> list[str]:
         results, settings = self.labelled.results, self.labelled.settings
         status, acts = Status(results.status[0]), bool(results.acted.any())
         phrases = [self._moves if acts else self.score_is(results.score_before[0])]
         if results.success[0]:
-            phrases.append("that meets the goal" if acts else "the goal is met already")
+            phrases += ["that meets the goal" if acts else "the goal is met already", *self._goal_in_doubt]
         else:
             phrases += [self.goal_phrase, *["this plan falls short of the goal"] * acts]
         if not acts and not np.isnan(results.cost[0]):  # the start of a frontier
@@ -278,7 +287,7 @@ class PlanWording:
             return self._improvement_phrases()
         now = self.score_is(results.score_before[0])
         if status == Status.already_met:
-            return [f"the goal is met already: {now}"]
+            return [f"the goal is met already: {now}", *self._goal_in_doubt]
         moves, no_plan = self._moves, self._no_plan
         if status == Status.optimal:
             return [moves, f"{no_plan} is cheaper{self.penalty_clause}"]
@@ -299,6 +308,14 @@ class PlanWording:
             return [moves, self.goal_phrase, "this falls short of the goal"]
         return [now, self.goal_phrase, "no plan was found that meets the goal, though one may exist"]
 
+    @property
+    def in_brief(self) -> str:
+        "One line of a frontier."
+        results = self.labelled.results
+        outcome = self.score_is(results.score_after[0]) + ", which meets the goal" * bool(results.success[0])
+        steps = joined(self.action_phrases({})) if self.actions else "do nothing"
+        return f"Cost {brief(float(results.cost[0]), 3)}: {steps}. {sentence(outcome)}"
+
     def verdict(self, notes: Sequence[str] = ()) -> str:
         "What the plan achieves, any `notes` on that, and what is proved of it; or why there is none."
         phrases = self._verdict_phrases()
@@ -317,6 +334,7 @@ class PlanWording:
             phrases.append(f"that is expected to move {joined(effects)}")
         results = self.labelled.results
         amounts = any(change.verb not in ("change", "state") for change in self.actions)
+        amounts &= settings.method not in IMPROVING  # which promises a score, and no room
         if amounts and settings.tolerance and not rooms and results.success[0] and not results.fragile[0]:
             much = "any amount" if math.isinf(settings.tolerance) else "a margin"
             phrases.append(f"the plan allows for overshooting its amounts by {much}, within their limits")

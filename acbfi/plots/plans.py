@@ -133,13 +133,26 @@ def waterfall(plan: Plan, ax: Axes | None = None) -> Axes:
     ways = words.score_sign(goal) * np.sign(np.nan_to_num(gains).round(12)).astype(int)
     signs = np.array(["−", "", "+"])[ways + 1]
     changes = [f"{sign}{words.score_change(goal, gain)}" for sign, gain in zip(signs, gains, strict=True)]
+    for k, (_, kind, places) in enumerate(steps):
+        if kind == "action" and not ways[k] and (route := _route(problem, x, y, places)):
+            changes[k] = route
     notes = [words.score(goal, scores[0]), *changes, words.score(goal, scores[-1])]
-    margin(ax, "", list(map(literal, notes[: len(labels)])))
+    margin(ax, "", [literal(note, 36) for note in notes[: len(labels)]])
     format_scores(ax.xaxis, problem)
     ax.set_xlabel(score_title(problem), fontsize=FONT)
     heading(ax, _verdict(plan))
     legend(ax, handles)
     return ax
+
+
+def _route(problem: Problem, x: Floats, y: Floats, places: list[int]) -> str:
+    "How actions that gain nothing by themselves take effect, if they move anything."
+    children = [
+        problem.features.words.name(problem.schema.names[j])
+        for j, mechanism in problem.propagator.mechanisms.items()
+        if abs(y[j] - x[j]) > 0 and set(mechanism.parents) & set(places)
+    ]
+    return f"through {children[0]}{' and more' * bool(children[1:])}" if children else ""
 
 
 def _verdict(plan: Plan) -> str:

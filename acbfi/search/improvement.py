@@ -9,7 +9,7 @@ __all__ = ['PRECISION', 'check_budget', 'for_improving', 'unchanged', 'improve',
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -309,7 +309,34 @@ def _level(scale: _Scale, plan: ResultArrays) -> float:
     return float(scale.levels([plan.score_after])[0])
 
 
-def _next_budget(scale: _Scale, tried: dict[float, ResultArrays]) -> float | None:
+_CORNER = 0.01  # Of the whole rise
+
+
+def _parts(scale: _Scale, plan: ResultArrays) -> Floats:
+    "The cost and the level of each action of `plan`, of each pair, and of all but one."
+    problem, acted = scale.problem, np.flatnonzero(plan.acted[0])
+    sizes = [size for size in {1, 2, len(acted) - 1} if 0 < size < len(acted)]
+    if not (
+        kept := [
+            np.isin(np.arange(plan.acted.size), some) for size in sizes for some in combinations(acted, size)
+        ]
+    ):
+        return np.empty((0, 2))
+    X = plan.before.repeat(len(kept), axis=0)
+    Y, cost = problem.apply(X, np.where(kept, plan.after, np.nan), problem.trends_at(X))
+    return np.column_stack([cost, scale.levels([problem.alone().guide(Y).score])])[np.isfinite(cost)]
+
+
+def _corner(scale: _Scale, plans: list[ResultArrays], parts: Floats) -> float | None:
+    "The cost of the part that lies furthest above the line through `plans`, if any does."
+    costs, levels = [plan.cost[0] for plan in plans], [_level(scale, plan) for plan in plans]
+    heights = np.nan_to_num(parts[:, 1] - np.interp(parts[:, 0], costs, levels)) * (parts[:, 0] < costs[-1])
+    return (
+        float(parts[heights.argmax(), 0]) if (heights > _CORNER * abs(levels[-1] - levels[0])).any() else None
+    )
+
+
+def _largest_gap(scale: _Scale, tried: dict[float, ResultArrays]) -> float | None:
     "The middle of the largest rectangle, if there is one."
     rectangles = [(0.0, 0.0)]
     for low, high in pairwise(sorted(tried)):
@@ -341,10 +368,14 @@ def tradeoff(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
         return [best]
     start.cost[0], start.status[0] = 0, Status.already_met if start.enough[0] else Status.not_found
     scale, tried = _Scale(problem), {0.0: start, float(best.cost[0]): best}
-    plans = [start, best]
-    while (
-        len(plans) < most and len(tried) < _TRIES_PER_PLAN * most and (budget := _next_budget(scale, tried))
-    ):
+    plans, parts = [start, best], _parts(scale, best)
+    while len(plans) < most and len(tried) < _TRIES_PER_PLAN * most:
+        parts = parts[~np.isin(parts[:, 0], list(tried))]
+        if (budget := _corner(scale, plans, parts) or _largest_gap(scale, tried)) is None:
+            break
         tried[budget] = improve(replace(problem, max_cost=budget), x[None])
-        plans = _frontier(scale, list(tried.values()), best)
+        plans, parts = (
+            _frontier(scale, list(tried.values()), best),
+            np.vstack([parts, _parts(scale, tried[budget])]),
+        )
     return plans
