@@ -267,6 +267,7 @@ class Explainer:
             - `"shap"` is a grid over the three levers with the largest SHAP values, with no graph.
         threshold
             For this call, in place of the explainer's threshold or of the closed end of its interval.
+            It is the chance of `desired` even where a `Label` shows a risk: 0.9 for a risk of 10%.
         exclude
             Names of levers that may not be used.
         levers

@@ -241,6 +241,8 @@ class Plans(Sequence[Plan]):
         return np.asarray(results.against.sum(axis=1) + results.fragile + (results.confidence < 1))
 
     def _tally(self) -> str:
+        if self._labelled.settings.method == "tradeoff" and len(self) > 1:
+            return f"{counted(len(self), 'plan')} along the frontier, cheapest first."
         counts = np.bincount(self._labelled.results.status, minlength=len(Status))
         tally = joined(
             [f"{count:,} {status.name}" for status, count in zip(Status, counts, strict=True) if count]
@@ -257,6 +259,8 @@ class Plans(Sequence[Plan]):
         return f"{counted(len(self), 'plan')}: {tally}." if tally else "0 plans."
 
     def __repr__(self) -> str:
+        if self._labelled.settings.method == "tradeoff" and len(self) > 1:
+            return "\n".join([self._tally(), *(f"- {PlanWording(plan._labelled).in_brief}" for plan in self)])
         return "\n".join([self._tally(), *(f"- {plan!r}" for plan in (self if len(self) <= 5 else ()))])
 
     def _repr_html_(self) -> str:
