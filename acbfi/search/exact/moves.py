@@ -97,7 +97,7 @@ def _add_flows(
 
 @inner_kernel
 def trace_flows(
-    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, multiplier: float, part: int
+    arrays: SearchArrays, person: PersonArrays, moves: Any, slopes: Floats, multiplier: float, part: Any
 ) -> float:
     "Fill in each move's `gain` and `cost`. The most that rounding can add to `gain - multiplier * cost`."
     for number, move in enumerate(moves):
