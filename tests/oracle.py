@@ -238,9 +238,17 @@ class World:
             for values in itertools.product(*(options[name] for name in names))
         ]
 
-    def best(self, row, meets, max_levers, penalty, trends=()):
-        """The least cost plus penalty of any plan that `meets` accepts; infinite if there is none."""
+    def best(self, row, meets, max_levers, penalty, trends=(), versions=()):
+        """The least cost plus penalty of any plan that `meets` accepts: in all `versions`, if any does."""
         plans = self.plans(row, max_levers)
         rows, cost = self.play(row, plans, trends, penalty)
         accepted = meets(rows) & self.passes_policy(row, rows)
-        return np.min(cost + penalty * np.array(list(map(len, plans))), where=accepted, initial=np.inf)
+        objective = np.where(accepted, cost + penalty * np.array(list(map(len, plans))), np.inf)
+        sure = np.flatnonzero(np.isfinite(objective))
+        for world in versions:
+            doubted = {cause for child in world.slopes for cause in self.causes(child)}
+            if not len(sure) or not doubted & plans[sure[objective[sure].argmin()]].keys():
+                break
+            rows, cost = world.play(row, [plans[k] for k in sure])
+            sure = sure[meets(rows) & self.passes_policy(row, rows) & np.isfinite(cost)]
+        return objective[sure].min() if len(sure) else objective.min()

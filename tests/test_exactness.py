@@ -159,9 +159,12 @@ def check_against_brute_force(
             traced = explainer.prescribe_many(as_stored(rows))
     assert [plan.status for plan in traced] == [plan.status for plan in plans]
     assert [plan.bound for plan in traced] == pytest.approx([plan.bound for plan in plans], abs=1e-7)
+    versions = world.versions(explainer) if "versions of the graph" in repr(explainer) else []
     for i, plan in enumerate(plans):
         row = rows.iloc[[i]]
-        best = world.best(row, lambda rows: meets(as_stored(rows)), max_levers, penalty, trends(row))
+        best = world.best(
+            row, lambda rows: meets(as_stored(rows)), max_levers, penalty, trends(row), versions
+        )
         met = meets(as_stored(row))[0] and world.passes_policy(row, row)[0]
         if penalty and best == 0 and not met:  # on a knot, the model's own last digit depends on its batch
             continue
