@@ -23,6 +23,7 @@ from .domain.domain import Domain
 from .domain.lever import Lever
 from .models.goal import goal_of
 from .models.introspection import unwrap
+from .models.registry import NO_BACKEND, reader_of
 from .plans.collection import Plans, labelled_results
 from .plans.labelled import with_labels
 from .plans.offers import Offers, common_actions
@@ -972,7 +973,8 @@ class Explainer:
 
     def _summary(self) -> list[str]:
         problem, final = self._problem, unwrap(self.model)[1]
-        name = type(final).__name__ if hasattr(final, "predict") else "a function"
+        is_known = hasattr(final, "predict") or reader_of(final) is not NO_BACKEND
+        name = type(final).__name__ if is_known else "a function"
         name = "a model given as text" if isinstance(final, str) else name
         others = f" and {counted(len(self.challengers), 'challenger')}" if self.challengers else ""
         caused_by = [edge for edge in self.domain.all_edges if edge[1] not in self.domain.formulas]

@@ -104,7 +104,11 @@ class Stamp:
             return identity_of(model.estimator, "content", content)
         if self._probe is None:
             rows = self.problem.schema.frame(probe_rows(self.problem.sample))
-            self._probe = rows, rows_digest(rows)
+            digest, horizon = (
+                rows_digest(rows),
+                model.goal.horizon,
+            )  # answers at another horizon can't be compared
+            self._probe = rows, digest if horizon is None else digest_of([digest, repr(horizon)])
         if not (answers := answer_digests(model, self._probe[0])):
             return identity_of(model.estimator, "unknown", content)
         return identity_of(model.estimator, "answers", answers | content, self._probe[1])

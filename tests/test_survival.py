@@ -71,7 +71,8 @@ def test_any_other_survival_function_gets_the_general_search():
     forest = RandomSurvivalForest(3, min_samples_leaf=15, random_state=0).fit(X, OUTCOMES)
     assert "RandomSurvivalForest isn't one of" in repr(explain(forest, **GOAL))
     for model in forest, Exponential():
-        check_plans(explain(model, **GOAL), is_low(model), search="general", people=1)
+        plans = check_plans(explain(model, **GOAL), is_low(model), search="general", people=1)
+        assert not explain(model, **GOAL | {"horizon": 9}).verify(plans).model_changed.any()
 
 
 def test_mistakes():

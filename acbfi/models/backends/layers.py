@@ -19,7 +19,7 @@ from ..._util.arrays import Floats, Ints
 from ...expressions.terms import Term, operation
 from ..compiled.outputs import Outputs, Source, rounded, softmax, total, two_classes
 from ..compiled.parsed import NotCovered, linear_model
-from ..compiled.smooth import Activation, Network, activated
+from ..compiled.smooth import Activation, Network
 
 # %% ../../../nbs/internals/05_models/11_backends/16_layers.ipynb #c40d576d
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,7 @@ class Units:
     before: "Affine | None" = None
     activation: Activation = Activation.IDENTITY
     depth: int = 0
+    leaks: Any = 0.0  # The share of each column that skips the activation
 
 
 _ONE = Units(1)  # A unit that is always 1, whose weights are the biases
@@ -94,8 +95,10 @@ class Affine:
             part[1] += np.abs(part[0])
         return Affine(parts, self.width)
 
-    def through(self, activation: Activation) -> "Affine":
-        return Affine.of(Units(self.width, self, activation, 1 + max(units.depth for units in self.units)))
+    def through(self, activation: Activation, leaks: Any = 0.0) -> "Affine":
+        return Affine.of(
+            Units(self.width, self, activation, 1 + max(units.depth for units in self.units), leaks)
+        )
 
 
 def side_by_side(pieces: Sequence[Affine]) -> Affine:
@@ -122,8 +125,7 @@ def batch_norm(x: Affine, weight: Any, bias: Any, mean: Any, variance: Any, epsi
 
 
 def leaky_relu(x: Affine, slopes: Any) -> Affine:
-    slopes = x.per_column(slopes)
-    return x.through(Activation.RELU).scaled(1 - slopes).plus(x.scaled(slopes))
+    return x.through(Activation.RELU, x.per_column(slopes))
 
 
 def clipped(x: Affine, low: Any, high: Any) -> Affine:
@@ -169,24 +171,25 @@ _STEEPEST, _DEEPEST = 1.13, -0.28  # Of GELU and SiLU, which aren't monotone
 
 @dataclass(frozen=True, eq=False)
 class _GraphNetwork(Network):
-    roundings: tuple[Floats, ...]  # By layer, then by input and unit. The last input is 1
+    roundings: tuple[Floats, ...] = ()  # By layer, then by input and unit. The last input is 1
 
     def rounding(self, sizes: Floats, precision: float) -> float:
         ends, errors = np.stack([-sizes, sizes]), _INPUT_ROUNDINGS * sizes
-        layers = zip(
-            self.weights, self.biases, self.roundings, (*self.activations, np.zeros(1, int)), strict=True
-        )
-        for weights, bias, roundings, kinds in layers:
-            errors = errors @ np.abs(weights) + np.append(sizes, 1) @ roundings
-            ends = activated(
-                ends @ np.maximum(weights, 0) + ends[::-1] @ np.minimum(weights, 0) + bias, kinds
+        for depth, (weights, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            errors = errors @ np.abs(weights) + np.append(sizes, 1) @ self.roundings[depth]
+            if depth == len(self.activations):
+                break
+            kinds, leaks = self.activations[depth], self.leaks[depth]
+            ends = ends @ np.maximum(weights, 0) + ends[::-1] @ np.minimum(weights, 0) + bias
+            # A leaky unit is straight on each side of zero, and the others that aren't monotone have one dip.
+            reached, dips = (
+                self.activated(np.vstack([ends, np.clip(0, *ends)]), depth),
+                kinds >= Activation.SILU,
             )
-            dips = kinds >= Activation.SILU
-            ends[0, dips], ends[1, dips] = _DEEPEST, np.maximum(ends[1, dips], 0)
+            ends = np.stack([np.where(dips, _DEEPEST, reached.min(axis=0)), reached.max(axis=0)])
             sizes = np.abs(ends).max(axis=0)
-            errors = errors * np.where(dips, _STEEPEST, 1) + _CURVE_ROUNDINGS * (sizes + 1) * (
-                kinds > Activation.RELU
-            )
+            errors *= np.where(dips, _STEEPEST, np.maximum(np.abs(leaks), 1))
+            errors += _CURVE_ROUNDINGS * (sizes + 1) * ((kinds > Activation.RELU) | (leaks != 0))
         return float(errors[0] * precision)
 
 
@@ -209,13 +212,12 @@ def _stacked(columns: Affine, layer: list[Units]) -> Floats:
 def margins_of(last: Affine, source: Source, precision: float) -> list[Term]:
     "Each column of `last` as a margin."
     layers, hidden = _layers(last), []
-    kinds: list[Ints] = []
+    kinds, leaks = list[Ints](), list[Floats]()
     for depth, layer in enumerate(layers[1:], 1):
-        own = [
-            (u.before, u.activation) if u.before and u.depth == depth else (Affine.of(u), 0) for u in layer
-        ]
-        hidden.append(_stacked(side_by_side([columns for columns, _ in own]), layers[depth - 1]))
-        kinds.append(np.concatenate([np.full(columns.width, int(kind)) for columns, kind in own]))
+        own = [units if units.depth == depth else Units(units.width, Affine.of(units)) for units in layer]
+        hidden.append(_stacked(side_by_side([affine(units.before) for units in own]), layers[depth - 1]))
+        kinds.append(np.concatenate([np.full(units.width, int(units.activation)) for units in own]))
+        leaks.append(np.concatenate([np.broadcast_to(units.leaks, units.width) for units in own]))
     weights, biases = [each[0, :-1] for each in hidden], (*(each[0, -1] for each in hidden), np.zeros(1))
     margins = []
     for column in np.moveaxis(_stacked(last, layers[-1]), 2, 0):
@@ -230,6 +232,7 @@ def margins_of(last: Affine, source: Source, precision: float) -> list[Term]:
             weights=(*weights, slopes[:, None]),
             biases=biases,
             activations=tuple(kinds),
+            leaks=tuple(leaks),
             roundings=(*(each[1] for each in hidden), column[1][:, None]),
         )
         margins.append(source.margin(replace(parsed, weights=None, smooth=smooth)))

@@ -37,7 +37,7 @@ _PART = np.dtype(
     [(name, "i8") for name in ("kind", "first_layer", "last_layer", "fixed", "work")]
     + [("gamma", "f8"), ("norm", "f8"), ("leaves", "i8"), ("sign", "f8")]
 )
-_LAYER = np.dtype([(name, "i8") for name in ("weights", "biases", "activations", "inputs", "units")])
+_LAYER = np.dtype([(name, "i8") for name in ("weights", "biases", "activations", "leaks", "inputs", "units")])
 # Each but `width`, `count` and `straight` is a place in `numbers`.
 _INPUT = np.dtype(
     [(name, "i8") for name in ("width", "count", "straight", "outputs", "gap", "values", "table", "line")]
@@ -66,14 +66,15 @@ class SmoothArrays(NamedTuple):
         Floats  # By part: the first layer's inputs for the person, or the squared distance to each centre
     )
     columns: Any  # Those that differ from the person's in the box at hand
-    forms: Floats  # Two layers' affine forms, by symbol and unit
+    forms: Floats  # By layer, row and unit: the affine forms, and the chords
     slopes: Floats  # By feature: the slope of the plane that bounds the box
     looseness: Floats  # By feature: its share of that plane's allowance for curvature
 
     def copy(self) -> "SmoothArrays":
         scratch = ("own_columns", "own_units", "columns", "forms", "slopes", "looseness")
         return self._replace(
-            terms=self.terms.copy(), **{name: np.empty_like(getattr(self, name)) for name in scratch}
+            terms=self.terms.copy(),
+            **{name: np.empty_like(getattr(self, name)) for name in scratch},
         )
 
 
@@ -119,11 +120,15 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
             continue
         radial = hasattr(part, "centres")
         if radial:
-            own = [(part.centres.T, part.weights, np.empty(0))]
+            own = [(part.centres.T, part.weights, np.empty(0), np.empty(0))]
         else:
-            own = list(zip(part.weights, part.biases, (np.empty(0), *part.activations), strict=True))
+            kinds = np.empty(0), *part.activations
+            leaks = (np.empty(0), *part.leaks) if part.leaks else map(np.zeros_like, kinds)
+            own = list(zip(part.weights, part.biases, kinds, leaks, strict=True))
         first = len(layers)
-        layers += [(*map(store, arrays), *arrays[0].shape) for arrays in own]
+        layers += [
+            (store(w.T if k else w), *map(store, others), *w.shape) for k, (w, *others) in enumerate(own)
+        ]
         work = _work(part, [units for *_, units in layers[first:]])
         shape = (RADIAL, part.gamma, _norm(part)) if radial else (NETWORK, 0, 0)
         parts.append((shape[0], first, len(layers), own_terms[0], own_terms[1] + work, *shape[1:], *rest))
@@ -139,7 +144,7 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
         own_columns=np.empty((len(smooth), width)),
         own_units=np.empty((len(smooth), units)),
         columns=np.empty(width, _COLUMN),
-        forms=np.empty((2, width + 2, units)),
+        forms=np.empty((max((last - first for _, first, last, *_ in parts), default=0), width + 5, units)),
         slopes=np.empty(features),
         looseness=np.empty(features),
     )
@@ -251,7 +256,8 @@ def _rounded_chord(kind: int, low: float, high: float) -> tuple[float, float, fl
     width, start = high - low, _rounded_relu(kind, low)
     if width < 1e-9:
         return 0.0, start, 1.2 * width  # none of them is steeper
-    below = peak * math.exp(-max(max(low, -high), 0.0) / 2) * width * width / 8
+    away = max(max(low, -high), 0.0) / 2
+    below = peak / (1 + away * (1 + away * (1 / 2 + away / 6))) * width * width / 8
     above = 0.0 if kind <= SOFTPLUS else min(below, 0.12 * width * width / 8)  # the others aren't convex
     slope, offset, gap = _relu_chord(low, high)
     if gap + abs(bump) / 2 < (below + above) / 2:
@@ -284,37 +290,106 @@ def _chord(kind: int, low: float, high: float) -> tuple[float, float, float]:
     return half * half * slope, half * (least + most) / 2 + (1 - half), half * (most - least) / 2
 
 
+# The rows of a layer's forms. From `_SYMBOLS` on there is one for each changed column.
+_CENTRE, _ERROR, _SLOPE, _GAP, _PULL, _SYMBOLS = range(6)
+
+
+@inner_kernel
+def _enter(smooth: SmoothArrays, p: int, columns: Any) -> None:
+    "The forms of the first layer."
+    layer, forms, own = smooth.layers[smooth.parts[p].first_layer], smooth.forms[0], smooth.own_units[p]
+    centres = forms[_CENTRE]
+    for u in range(layer.units):
+        centres[u], forms[_ERROR, u] = own[u], 0.0
+    for c, column in enumerate(columns):
+        weights, symbols, offset = (
+            smooth.numbers[layer.weights + column.place * layer.units :],
+            forms[_SYMBOLS + c],
+            column.offset,
+        )
+        for u in range(layer.units):
+            symbols[u], centres[u] = weights[u], centres[u] + weights[u] * offset
+
+
+@inner_kernel
+def _activate(numbers: Floats, layer: Any, forms: Floats, columns: Any) -> None:
+    "Take the `forms` of the inputs of `layer` through their activations, and note each chord."
+    centres, errors, slopes, gaps = forms[_CENTRE], forms[_ERROR], forms[_SLOPE], forms[_GAP]
+    kinds, leaks = numbers[layer.activations :], numbers[layer.leaks :]
+    for i in range(layer.inputs):
+        gaps[i] = errors[i]  # the radius, until the gap is known
+    for c, column in enumerate(columns):
+        own, radius = forms[_SYMBOLS + c], column.radius
+        for i in range(layer.inputs):
+            gaps[i] += abs(own[i]) * radius
+    for i in range(layer.inputs):
+        slope, offset, gap = _chord(int(kinds[i]), centres[i] - gaps[i], centres[i] + gaps[i])
+        rest = 1 - leaks[i]
+        slopes[i], gaps[i] = leaks[i] + rest * slope, abs(rest) * gap
+        centres[i], errors[i] = slopes[i] * centres[i] + rest * offset, abs(slopes[i]) * errors[i] + gaps[i]
+    for c in range(len(columns)):
+        own = forms[_SYMBOLS + c]
+        for i in range(layer.inputs):
+            own[i] *= slopes[i]
+
+
+@vector_kernel
+def _weigh(numbers: Floats, layer: Any, forms: Floats, following: Floats, first: int, count: int) -> None:
+    "The centres and the errors of the units of `layer`, and three of their `count` symbols from `first` on."
+    a, b, c = (
+        _SYMBOLS + min(first, count - 1),
+        _SYMBOLS + min(first + 1, count - 1),
+        _SYMBOLS + min(first + 2, count - 1),
+    )
+    centres, errors, of_a, of_b, of_c = forms[_CENTRE], forms[_ERROR], forms[a], forms[b], forms[c]
+    for u in range(layer.units):
+        weights = numbers[layer.weights + u * layer.inputs :]
+        centre = error = x = y = z = 0.0
+        for i in range(layer.inputs):
+            weight = weights[i]
+            centre, error = centre + weight * centres[i], error + abs(weight) * errors[i]
+            x, y, z = x + weight * of_a[i], y + weight * of_b[i], z + weight * of_c[i]
+        following[a, u], following[b, u], following[c, u] = x, y, z
+        following[_CENTRE, u], following[_ERROR, u] = centre + numbers[layer.biases + u], error
+
+
+@vector_kernel
+def _error_backwards(numbers: Floats, layers: Any, forms: Floats) -> float:
+    "What the gaps of all the chords can do to the output. `_PULL` is the output's slope in a unit."
+    error, forms[len(layers) - 1, _PULL, 0] = 0.0, 1.0
+    for depth in range(len(layers) - 1, 0, -1):
+        layer, pulls, gaps, slopes = (
+            layers[depth],
+            forms[depth - 1, _PULL],
+            forms[depth - 1, _GAP],
+            forms[depth - 1, _SLOPE],
+        )
+        for i in range(layer.inputs):
+            pulls[i] = 0.0
+        for u in range(layer.units):
+            pull, weights = forms[depth, _PULL, u], numbers[layer.weights + u * layer.inputs :]
+            for i in range(layer.inputs if pull else 0):
+                pulls[i] += pull * weights[i]
+        for i in range(layer.inputs):
+            error, pulls[i] = error + abs(pulls[i]) * gaps[i], pulls[i] * slopes[i]
+    return error
+
+
 @inner_kernel
 def _bound_network(smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, float]:
     "The centre and the error of the output. Each column's `slope` is filled in."
-    part, numbers, count = smooth.parts[p], smooth.numbers, len(columns)
-    centre, error, layer = count, count + 1, smooth.layers[part.first_layer]
-    forms, following = smooth.forms[0], smooth.forms[1]
-    for u in range(layer.units):
-        forms[centre, u], forms[error, u] = smooth.own_units[p, u], 0.0
+    part, numbers, forms = smooth.parts[p], smooth.numbers, smooth.forms
+    layers = smooth.layers[part.first_layer : part.last_layer]
+    _enter(smooth, p, columns)
+    for depth in range(1, len(layers)):
+        _activate(numbers, layers[depth], forms[depth - 1], columns)
+        for first in range(0, max(len(columns), 1), 3):  # with no symbols, the row before them stands in
+            _weigh(numbers, layers[depth], forms[depth - 1], forms[depth], first, len(columns))
+    last = forms[len(layers) - 1]
     for c, column in enumerate(columns):
-        for u, weight in enumerate(numbers[layer.weights + column.place * layer.units :][: layer.units]):
-            forms[c, u], forms[centre, u] = weight, forms[centre, u] + weight * column.offset
-    for layer in smooth.layers[part.first_layer + 1 : part.last_layer]:
-        for symbol in range(count + 2):
-            for u in range(layer.units):
-                following[symbol, u] = numbers[layer.biases + u] if symbol == centre else 0.0
-        for i in range(layer.inputs):
-            radius = forms[error, i]
-            for c in range(count):
-                radius += abs(forms[c, i]) * columns[c].radius
-            kind = int(numbers[layer.activations + i])
-            slope, offset, gap = _chord(kind, forms[centre, i] - radius, forms[centre, i] + radius)
-            weights = numbers[layer.weights + i * layer.units :][: layer.units]
-            for symbol in range(count + 2):
-                value = slope * forms[symbol, i]
-                value = value + offset if symbol == centre else abs(value) + gap if symbol == error else value
-                for u in range(layer.units if value else 0):
-                    following[symbol, u] += value * (abs(weights[u]) if symbol == error else weights[u])
-        forms, following = following, forms
-    for c, column in enumerate(columns):
-        column.slope = forms[c, 0]
-    return forms[centre, 0], forms[error, 0]
+        column.slope = last[_SYMBOLS + c, 0]
+    is_loose = len(layers) > 2 and last[_ERROR, 0] > 0
+    return last[_CENTRE, 0], _error_backwards(numbers, layers, forms) if is_loose else last[_ERROR, 0]
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #20b1bc52
 _MOST_CURVED = 6  # Columns; the quadratic's terms grow with the square of their number
