@@ -429,7 +429,7 @@ def hidden_layers(rng, width):
     from torch import nn
 
     def activation():
-        piecewise = nn.ReLU(True), nn.LeakyReLU(0.2), nn.PReLU(6), nn.ReLU6(), nn.Hardtanh()
+        piecewise = nn.ReLU(True), nn.LeakyReLU(0.2), nn.PReLU(6, init=-0.5), nn.ReLU6(), nn.Hardtanh()
         curved = nn.Tanh(), nn.ELU(), nn.SELU(), nn.CELU(0.5), nn.GELU(), nn.GELU("tanh"), nn.SiLU()
         return pick(rng, *piecewise, *curved, nn.Softplus(2), nn.Sigmoid())
 

@@ -159,11 +159,11 @@ def make_challengers(
         (codes, _ROWS_PER_CLASS) for codes in _label_codes(y)
     ]
     rng, challengers = np.random.default_rng(random_state), []
-    for _ in range(n):
+    for number in range(n):
         rows, challenger = _half_sample(count, quotas, rng), unfitted(model)
         challenger.set_params(**_new_parameters(challenger, rows, rng))
         options = {key: _fit_argument(key, value, rows, count) for key, value in fit_params.items()}
-        with _seeded(unwrap(challenger)[1], random_state, len(challengers)):
+        with _seeded(unwrap(challenger)[1], random_state, number):
             challenger.fit(_take(X, rows), None if y is None else _take(y, rows), **options)
         for backend in inherited_backends(final):
             backend.after_refit(final, unwrap(challenger)[1])

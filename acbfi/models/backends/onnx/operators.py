@@ -284,7 +284,7 @@ def _layer(operator: Operator, x: Affine, constants: Sequence[Any], dimensions: 
         case "MatMul", [matrix] if matrix.ndim <= 2 and dimensions > 1:
             return x.times(matrix)
         case "LinearRegressor", [] if option("post_transform", "NONE") == "NONE":
-            return x.times(np.reshape(option("coefficients"), (-1, x.width)).T, option("intercepts", 0.0))
+            return x.times(np.reshape(option("coefficients", []), (-1, x.width)).T, option("intercepts", 0.0))
         case "BatchNormalization", [weight, bias, mean, variance] if dimensions == 2 and not option(
             "training_mode"
         ):
