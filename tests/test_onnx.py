@@ -171,3 +171,11 @@ def test_what_cannot_be_read_or_told():
     ]:
         with pytest.raises(ValueError, match=match):
             explain(proto, background, desired=1, **options)
+
+
+def test_an_outlier_detector():
+    forest = ensemble.IsolationForest(n_estimators=2, max_samples=16, contamination=0.4, random_state=0).fit(
+        MATRIX
+    )
+    proto = to_onnx(forest, MATRIX[:1], target_opset={"": 17, "ai.onnx.ml": 3})
+    check_plans(explain(proto, desired=1), asking(proto, 1), search="general", people=1)

@@ -3,6 +3,7 @@
 import io
 from copy import deepcopy
 
+import cloudpickle
 import numpy as np
 import onnxruntime
 import pytest
@@ -165,12 +166,33 @@ def test_mistakes():
     for net, background, match in [
         (Net(), X.assign(job="cook"), "only numbers, which 'job'"),
         (Net(), X.assign(y=Y), "one tensor with 4 columns"),
+        (Net(classes=2), X, "don't add up to 1.*only the column"),
+        (nn.LSTM(3, 2), X, "gives 2 results.*picks one"),
         (nn.LazyLinear(1), X, "not fitted"),
         (nn.Bilinear(3, 3, 1), X, "wrap it in a function"),
     ]:
         with pytest.raises(ValueError, match=match):
             explain(net, background, desired=1)
     assert "less than single precision" in repr(explain(nn.Linear(3, 2).bfloat16(), desired=1))
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_module_with_its_own_methods_is_left_as_it_was(labelled):
+    class Own(Net):
+        classes_ = [0, 1] * labelled
+
+        def predict_proba(self, rows):
+            return self.logits(torch.tensor(rows.to_numpy("float32"))).softmax(1).detach().numpy()
+
+        def predict(self, rows):
+            return self.predict_proba(rows).argmax(axis=1)
+
+    net = trained(Own(classes=2))
+    before, judge = net.norm.running_mean.clone(), deepcopy(net).eval()
+    explainer = cloudpickle.loads(cloudpickle.dumps(explain(net, desired=1)))
+    check_plans(explainer, lambda rows: judge.predict(rows) == 1, search="general", people=1)
+    for each in net, explainer.model:
+        assert each.training and torch.equal(before, each.norm.running_mean)
 
 
 def test_a_background_with_gaps():

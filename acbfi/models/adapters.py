@@ -201,6 +201,11 @@ class NetworkAdapter(LastStep):
     def scoring_method(self) -> str:
         return "decision_function" if self.scale == "scores" else "predict_proba"
 
+    @property
+    def gives_labels(self) -> bool:
+        "Whether the model itself picks one class for each row."
+        return False
+
     def ends_linear(self, rows: Any) -> bool:
         "Whether its output is known to come straight from a linear layer."
         return False
@@ -213,6 +218,11 @@ class NetworkAdapter(LastStep):
             return replace(self, classes_=(0, 1)) if is_chance else self
         are_logarithms = (columns <= 0).all() and _are_shares(np.exp(columns))
         scale = "probabilities" if _are_shares(columns) else "logarithms" if are_logarithms else "scores"
+        if scale == "scores" and _are_chances(columns) and not (self.gives_labels or self.ends_linear(rows)):
+            raise ValueError(
+                f"Its {columns.shape[1]} columns are chances that don't add up to 1, as for separate labels. Wrap it "
+                "in a model that gives only the column that matters."
+            )
         return replace(self, classes_=tuple(range(columns.shape[1])), scale=scale)
 
     def decision_function(self, rows: Any) -> Any:

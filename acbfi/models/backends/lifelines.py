@@ -6,14 +6,16 @@
 __all__ = ['BACKEND', 'Lifelines']
 
 # %% ../../../nbs/internals/05_models/11_backends/15_lifelines.ipynb #24baa8f6
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
+from ..._util.arrays import Flags
 from ..._util.text import Name, listing
 from ...expressions.terms import constant, reading
 from ..adapters import LastStep, SurvivalAdapter
@@ -39,8 +41,14 @@ class _FitterAdapter(SurvivalAdapter):
             raise ValueError(
                 f"It has {listing(outcomes)}, which the model predicts. Drop that from the background."
             )
+        if (unfollowed := _unfollowed(fitter, frame, self.horizon)).all():
+            raise ValueError(f"The follow-up of its stratum ends before the horizon of {self.horizon:g}.")
         try:
-            curves = fitter.predict_survival_function(frame, times=[self.horizon])
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*categories outside of the nominated levels")
+                curves = fitter.predict_survival_function(frame, times=[self.horizon])
+        except Warning as warning:
+            raise ValueError(str(warning).partition(". They")[0]) from None
         except KeyError as error:
             raise ValueError(f"The model reads a column that the background lacks: {error}") from error
         so_far = curves[curves.index <= self.horizon]
@@ -49,12 +57,21 @@ class _FitterAdapter(SurvivalAdapter):
         )
         if np.isnan(survival).any() and frame.isna().any(axis=None):
             raise ValueError("It gives NaN for a row with a gap.")
-        return survival
+        return np.where(unfollowed, np.nan, survival)
 
 
 def _strata(fitter: Any) -> list[Any]:
     strata = getattr(fitter, "strata", None)
     return [] if strata is None else list(strata) if isinstance(strata, list | tuple) else [strata]
+
+
+def _unfollowed(fitter: Any, frame: pd.DataFrame, horizon: float) -> Flags:
+    "The rows whose stratum wasn't followed as far as `horizon`."
+    if not (strata := _strata(fitter)) or not set(strata) <= set(frame.columns):
+        return np.zeros(len(frame), bool)
+    kept = getattr(fitter, "_predicted_partial_hazards_", None)  # a Breslow fit has its strata only here
+    ends = (fitter.durations if kept is None else kept["T"]).groupby(level=strata, observed=True).max()
+    return np.asarray(frame.set_index(strata).index.isin(ends.index[ends < horizon]))
 
 
 def _formulas(fitter: Any) -> list[Any]:
@@ -81,6 +98,8 @@ class _LogBaseline:
         if stratum not in self.known:
             person = self.person.copy()
             person[_strata(self.fitter)] = stratum
+            if _unfollowed(self.fitter, person, self.horizon).any():
+                raise ValueError(f"The stratum {stratum!r} wasn't followed for so long.")
             try:
                 hazard = self.fitter.predict_cumulative_hazard(person, times=[self.horizon]).to_numpy().item()
             except Exception as error:
@@ -108,7 +127,7 @@ def _cox(fitter: Any, source: Source) -> Outputs:
         ingredients, design = cast(tuple[Ingredients, Computed], formula_steps(layout, source.handed))
         terms = dict(zip(layout.column_names, design.terms, strict=True))
     stratum = Action(header.index(strata[0]), Shape.UNKNOWN) if strata else Action(None)
-    source = source.behind(
+    source = replace(source, handed=None).behind(  # those rows may be in any stratum
         Ingredients(
             [*ingredients.makers, _LogBaseline(fitter, source.horizon, person)],
             [*ingredients.column_actions, stratum],
@@ -157,7 +176,7 @@ class Lifelines(Backend):
             raise no_survival_function(model)
         seen = [getattr(model, name, ()) for name in ("durations", "lower_bound", "upper_bound")]
         times = np.concatenate([np.asarray(each, np.float64) for each in seen])
-        check_horizon(horizon, times[np.isfinite(times)].max())
+        check_horizon(horizon, times.min(), times[np.isfinite(times)].max())
         return _FitterAdapter(model, horizon=horizon)
 
     def state(self, model: Any) -> Any:

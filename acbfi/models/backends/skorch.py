@@ -30,6 +30,10 @@ class _NetAdapter(NetworkAdapter):
         return is_kind(self.native, "skorch", "NeuralNetClassifier", "NeuralNetBinaryClassifier")
 
     @property
+    def gives_labels(self) -> bool:
+        return self.predicts_classes
+
+    @property
     def advice(self) -> str:
         return "If it gives logits, set its predict_nonlinearity to a sigmoid or a softmax."
 

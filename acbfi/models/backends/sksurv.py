@@ -107,7 +107,7 @@ class ScikitSurvival(Backend):
         except ValueError as error:  # it says which option to fit with
             raise no_survival_function(model, f"Its {error}") from None
         if times is not None:
-            check_horizon(horizon, times[-1])
+            check_horizon(horizon, times[0], times[-1])
         names = tuple(getattr(model, "feature_names_in_", ()))
         return SurvivalAdapter(model, (), names, getattr(model, "n_features_in_", 0), horizon=horizon)
 

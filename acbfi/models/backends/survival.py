@@ -23,11 +23,12 @@ def cox_outputs(margin: Term, hazard: float) -> Outputs:
     return Outputs(DOUBLE, rounded(constant(1) - survival, DOUBLE))
 
 
-def check_horizon(horizon: float, last: float) -> None:
-    if horizon > last:
+def check_horizon(horizon: float, first: float, last: float) -> None:
+    "Refuse a horizon outside the times that the model has seen. One before them is usually in other units."
+    if not first <= horizon <= last:
         raise ValueError(
-            f"horizon={horizon:g} is past the model's follow-up, which ends at {last:g}. Give an earlier time, in "
-            "the units of its durations."
+            f"horizon={horizon:g} is {'past' if horizon > last else 'before'} the model's follow-up, whose times run "
+            f"from {first:g} to {last:g}. Give one between those, in the units of its durations."
         )
 
 

@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from ..adapters import LastStep, NetworkAdapter, as_numbers, check_gaps
+from ..._util.text import Name
+from ..adapters import LastStep, NetworkAdapter, Unlabelled, as_numbers, check_gaps
 from acbfi.models.backends.layers import (
     Affine,
     Ending,
@@ -92,13 +93,18 @@ class _ModuleAdapter(NetworkAdapter):
         matrix = as_numbers(self.transformed(rows))
         try:
             with evaluating(self.native):
-                result = first_output(self.native(as_tensor(self.native, matrix)))
+                result = self.native(as_tensor(self.native, matrix))
         except (RuntimeError, TypeError) as error:
             raise ValueError(
                 f"{error}\nIt was handed one tensor with {matrix.shape[1]} columns, in the background's order. If it "
                 "takes anything else, wrap it in a function that takes a DataFrame and gives a score for each row."
             ) from error
-        if not is_kind(result, "torch", "Tensor"):
+        if isinstance(result, tuple | list) and len(result) > 1:
+            raise TypeError(
+                f"It gives {len(result)} results, and nothing says which is the score. Wrap it in a module whose "
+                "forward picks one, as in `return self.net(x)[1]`."
+            )
+        if not is_kind(result := first_output(result), "torch", "Tensor"):
             raise TypeError(f"It must give a tensor, not a {type(result).__name__}. Wrap it in a function.")
         output = _as_array(result)
         check_gaps(matrix, output)
@@ -112,6 +118,23 @@ class _ModuleAdapter(NetworkAdapter):
                 node = node.args[0]
             return _name(node) in ("linear", "addmm", "matmul", "mm", "batch_norm")
         return False
+
+
+@dataclass(frozen=True, eq=False)
+class _InEvaluation:
+    "A module that has scikit-learn's methods, which are called in evaluation mode."
+
+    module: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" or name.startswith("__"):  # as while it is unpickled
+            raise AttributeError(name)
+        found = getattr(self.module, name)
+        return (
+            evaluating(self.module)(found)
+            if name in ("predict", "predict_proba", "decision_function")
+            else found
+        )
 
 
 def _has_own_predict(module: Any) -> bool:
@@ -372,6 +395,14 @@ class PyTorch(Backend):
         if _has_own_predict(model):
             raise NotCovered("the module has a predict method of its own")
         return read_module(model, source)
+
+    def adapter(self, model: Any, header: list[Name]) -> Any:
+        if not is_kind(model, "torch", "Module") or not _has_own_predict(model):
+            return None
+        if len(getattr(model, "classes_", ())) or not hasattr(model, "predict_proba"):
+            return _InEvaluation(model)
+        columns = tuple(getattr(model, "feature_names_in_", ())), getattr(model, "n_features_in_", 0)
+        return Unlabelled(_InEvaluation(model), (), *columns)
 
     def last_step_adapter(self, model: Any) -> LastStep | None:
         if not is_kind(model, "torch", "Module") or _has_own_predict(model):

@@ -135,6 +135,10 @@ class _SessionAdapter(NetworkAdapter):
     def advice(self) -> str:
         return "If it gives logits, export it with a sigmoid or a softmax at its end."
 
+    @property
+    def gives_labels(self) -> bool:
+        return _roles(self.session)[1] is not None
+
     def _outputs(self, rows: Any) -> list[Any]:
         feeds = feeds_of(self.session, self.transformed(rows))
         outputs = run(self.session, feeds)
@@ -161,14 +165,23 @@ class _SessionAdapter(NetworkAdapter):
         if not adapter.classes_:  # one column beside the labels is a margin
             adapter = replace(self, classes_=(0, 1), scale="scores")
         outputs = self.session.get_outputs()
-        said, labels = set(self._outputs(rows)[label].ravel().tolist()), None
-        with suppress(NotCovered):
+        said, labels, why = (
+            set(self._outputs(rows)[label].ravel().tolist()),
+            None,
+            "its graph doesn't list them",
+        )
+        try:
             labels = _Graph(self.native).labels(outputs[label].name)
-        labels = list(adapter.classes_) if labels is None else labels
+        except NotCovered as reason:
+            why = str(reason)
+        if labels is None:  # they are places, or an outlier detector's
+            labels = (
+                [-1, 1] if -1 in said and np.size(self.output(rows)) == len(rows) else list(adapter.classes_)
+            )
         if len(labels) != len(adapter.classes_) or not said <= set(labels):
             raise ValueError(
-                "Its labels can't be matched with its columns of scores. Install the onnx package, which reads them "
-                "from its graph, or wrap it in a function that gives those columns."
+                f"Its labels can't be matched with its columns of scores, as {why}. Wrap it in a function that "
+                "gives those columns."
             )
         columns = np.argsort(np.argsort(labels)) if "map" in outputs[scores].type else None
         return replace(adapter, classes_=tuple(labels), predicts_classes=True, columns=columns)  # type: ignore[call-arg]
