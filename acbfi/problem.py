@@ -269,7 +269,8 @@ class Problem:
             return None
         low, high = (self.model_conditions[0].original or self.goal).interval
         trends = self.trends.at(X)
-        trends[self.features.open_gaps(X)] = 0  # a true value isn't chosen, so it goes against nothing
+        # A true value isn't chosen, so it goes against nothing.
+        trends[self.features.open_gaps(X) | self.features.stated] = 0
         if np.isinf([low, high]).any():
             return trends * (1 if high == np.inf else -1)
         score = self.alone().guide(X).score[:, None]

@@ -1,6 +1,7 @@
 """`Lever(fill=)`: stating a value for a gap or a special code, against brute force and in every call."""
 
 import os
+import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -179,6 +180,36 @@ def test_a_plan_says_which_true_values_would_do(model, safeguards):
     assert plan.ranges == {"income": (2400, 6000)}
     assert plan.instructions == ["State your income, if it is at least 2,400."]
     assert plan.message.startswith(plan.instructions[0]) and "at least 2,400" in plan._repr_html_()
+
+
+@pytest.mark.parametrize("income_helps", [1, -1])
+def test_improve_fills_a_gap_whichever_way_the_trend_runs(income_helps):
+    target = (income_helps * (LOANS.income - 3000)).fillna(-4000)
+    model = make_pipeline(SimpleImputer(add_indicator=True), LinearRegression()).fit(
+        LOANS[["income"]], target
+    )
+    domain = Domain(mutable=["income"], levers={"income": Lever(step=100, fill=1)})
+    plan = lender(model, domain, LOANS[["income"]]).improve({"income": None})
+    assert (plan.status, plan.actions) == ("best", {"income": 6000 if income_helps > 0 else 500})
+    assert plan.surcharge == 0 and "most people don't have" in plan.cautions[0]
+
+
+@pytest.mark.parametrize("model", [LINE, spare])
+def test_a_plan_that_counts_on_an_uncommon_value_says_how_uncommon(model, tmp_path):
+    domain = replace(DOMAIN, mutable=["income"], levers={"income": DOMAIN.levers["income"]})
+    explainer, goals = lender(model, domain), [1350, 3950, 4450]
+    plans = explainer.prescribe_many([THIN] * 3, threshold=goals)
+    assert plans.to_frame().n_cautions.tolist() == [0, 1, 1]
+    for plan, goal in zip(plans[1:], goals[1:], strict=True):
+        share = int(re.search(r"your income .* about (\d+)%", plan.cautions[0])[1]) / 100
+        assert share == pytest.approx((LOANS.income.dropna() - 1000 >= goal).mean(), abs=0.01)
+        assert plan.cautions[0] in plan.message
+    plans.save(tmp_path / "plans.jsonl")
+    assert Plans.load(tmp_path / "plans.jsonl")[2].cautions == plans[2].cautions
+    known = explainer.prescribe(THIN, threshold=3950, levers={"income": Lever(values=[5500])})
+    bare = lender(model, domain, safeguards=False).prescribe(THIN, threshold=3950)
+    for plan in (known, bare, explainer.what_if(THIN, {"income": 2400})):
+        assert plan.success and not plan.cautions
 
 
 def test_the_general_search_fills_a_gap_beside_other_actions():

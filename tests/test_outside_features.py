@@ -102,11 +102,32 @@ def test_everyone_starts_at_the_first_value_unless_the_row_says_otherwise():
         levers={"drug": Lever(values=["none", "strong", "mild"], order=["none", "mild", "strong"])},
     )
     explainer = Explainer(LINE, X, domain, desired=0)
-    plans = explainer.prescribe_many([PATIENT, PATIENT | {"drug": "mild"}, PATIENT | {"drug": None}])
+    plans = explainer.prescribe_many([PATIENT, PATIENT | {"drug": "mild"}, pd.Series(PATIENT)])
     assert [plan.row["drug"] for plan in plans] == ["none", "mild", "none"]
     assert [plan.downstream["ldl"] for plan in plans] == [120, 130, 120]
+    assert pd.isna(explainer.prescribe(PATIENT | {"drug": None}).row["drug"])
     assert explainer.prescribe(np.array([55, 170.0])).row == PATIENT | {"drug": "none"}
     assert explainer.features.starts_at.tolist() == [None, None, "none"]
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_nobody_who_may_be_on_the_treatment_is_told_to_start_it(gap, tmp_path):
+    explainer, unknown = Explainer(LINE, X, DOMAIN, desired=0), PATIENT | {"statin": gap}
+    plans = explainer.prescribe_many([PATIENT, unknown, PATIENT | {"statin": 1}])
+    assert [plan.actions for plan in plans] == [{"statin": 1}, {}, {}] and pd.isna(plans[1].row["statin"])
+    assert (
+        not explainer.prescribe(unknown).actions and not explainer.prescribe(pd.DataFrame([unknown])).actions
+    )
+    plans.save(tmp_path / "plans.jsonl")
+    assert Plans.load(tmp_path / "plans.jsonl") == plans
+    for name in ("Statin", "statins"):
+        misspelt = PATIENT | {name: 1}
+        for rows in ([misspelt], pd.DataFrame([misspelt] * 2), [PATIENT | {"statin": 0}, misspelt]):
+            with pytest.raises(ValueError, match=f"has '{name}' and lacks 'statin'"):
+                explainer.prescribe_many(rows)
+        assert (
+            explainer.prescribe_many([misspelt | {"statin": 0}, PATIENT | {"id": 3}]).to_frame().success.all()
+        )
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.from_pandas])

@@ -14,6 +14,7 @@ from families import FAMILIES
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, PowerTransformer, SplineTransformer
+from statsmodels.api import families
 from test_forgiving import box_holds, holding, make_case, overshoots
 
 from acbfi import Domain, Explainer, Lever, Plans, suggest_domain
@@ -163,7 +164,6 @@ def test_the_logarithm_of_zero_is_the_models_own():
     ("formula", "reason"),
     [
         ("np.sin(weight * height)", "mixes columns in a way that can't be read"),
-        ("I(bmi - bmi.mean())", "isn't known to treat each row on its own"),
         ("np.sin(bmi)", "every value that 'bmi' can take"),
         ("bs(bmi, df=4, degree=0)", "every value that 'bmi' can take"),
         ("te(cr(weight, df=3), cr(bmi, df=3))", "isn't known to treat each row on its own"),
@@ -174,6 +174,107 @@ def test_formulas_that_are_not_read_say_why(formula, reason):
     assert reason in repr(
         Explainer(results, PEOPLE, Domain(mutable=["weight"], formulas=BMI.formulas), desired=(None, 3.2))
     )
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(bmi - bmi.mean())",
+        "I(bmi / bmi.max())",
+        "pd.qcut(bmi, 3, labels=False)",
+        "np.minimum(bmi, bmi.quantile(0.9))",
+    ],
+)
+def test_a_formula_that_reads_other_rows_is_refused(term):
+    results = smf.ols(f"risk ~ {term} + height", PEOPLE.assign(risk=RISK)).fit()
+    with pytest.raises(ValueError, match=r"reads other rows.*center\(x\)"):
+        Explainer(results, PEOPLE, BMI, desired=(None, 3.2))
+
+
+ILL = RISK + np.random.default_rng(0).normal(0, np.std(RISK), len(RISK)) > np.median(RISK)
+WEIGHT, HEAVIEST = Domain(mutable=["weight"]), PEOPLE[["weight"]].nlargest(1, "weight")
+
+
+@pytest.mark.parametrize("engine", ["patsy", "formulaic"])
+@pytest.mark.parametrize(
+    ("side", "outcome", "well"),
+    [
+        ("out", ILL, False),
+        ("out", ILL, 0),
+        ("out", ILL * 1, 0),
+        ("C(out)", ILL * 1, 0),
+        ("out", np.where(ILL, "ill", "healthy"), "healthy"),
+        ("out", np.where(ILL, "ill", "well"), "well"),
+        ("out", np.where(ILL, "1", "0"), "0"),
+        ("out", np.where(ILL, "[5, 9]", "[0, 5)"), "[0, 5)"),
+        ("out + I(1 - out)", ILL * 1, 0),
+    ],
+)
+def test_a_binomial_outcome_is_read_by_its_labels(side, outcome, well, engine):
+    X = PEOPLE[["weight"]]
+    risk = smf.logit("ill ~ weight", X.assign(ill=ILL * 1)).fit(disp=0).predict
+    with patch("statsmodels.formula.options._formula_engine", engine):
+        results = smf.glm(f"{side} ~ weight", X.assign(out=outcome), family=families.Binomial()).fit()
+        (plan,) = exactly(Explainer(results, X, WEIGHT, desired=well), HEAVIEST)
+    assert plan.status == "optimal" and plan.actions["weight"] < HEAVIEST.weight.item()
+    assert plan.score_after == pytest.approx(1 - risk(plan.counterfactual).item()) and plan.score_after >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("outcome", "desired", "match"),
+    [(np.where(ILL, "ill", "healthy"), 0, "Known: 'ill', 'healthy'"), (ILL, (None, 0.1), "add a threshold")],
+)
+def test_a_labelled_outcome_takes_no_goal_that_could_be_backwards(outcome, desired, match):
+    results = smf.glm("out ~ weight", PEOPLE.assign(out=outcome), family=families.Binomial()).fit()
+    with pytest.raises(ValueError, match=match):
+        Explainer(results, PEOPLE[["weight"]], WEIGHT, desired=desired)
+
+
+@pytest.mark.parametrize("family", [smf.glm, smf.poisson])
+def test_an_offset_is_refused_and_an_exposure_gives_a_rate(family):
+    X, years = PEOPLE[["weight"]], 1.0 + np.arange(len(PEOPLE)) % 5
+    data = X.assign(y=np.random.default_rng(0).poisson(years * X.weight / 50))
+
+    def explainer(**extra):
+        model = family(
+            "y ~ weight", data, **extra, **({"family": families.Poisson()} if family == smf.glm else {})
+        )
+        return Explainer(model.fit(disp=0), X, WEIGHT, desired=(None, 1.5))
+
+    with pytest.raises(ValueError, match="offset.*Wrap it in a function"):
+        explainer(offset=np.log(years))
+    assert explainer(offset=0 * years).prescribe(X.iloc[0]).score_before > 0
+    rates = explainer(exposure=years)
+    plan = rates.prescribe(HEAVIEST)
+    assert plan.score_after == pytest.approx(rates.model.predict(plan.counterfactual, exposure=1).item())
+
+
+def test_a_row_beyond_the_knots_is_told_so():
+    results = smf.ols("risk ~ bs(weight, df=4)", PEOPLE.assign(risk=RISK)).fit()
+    with pytest.raises(ValueError, match=r"bs\(weight, df=4\).*outside the outermost knots\)"):
+        Explainer(results, PEOPLE[["weight"]], WEIGHT, desired=(None, 3.2)).prescribe({"weight": 500})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 / (1 + exp(-40 * (weight - 80.5)))",
+        "exp(40 * (weight - 80.5)) / (1 + exp(40 * (weight - 80.5)))",
+        "3 / (3 + 2 * exp(-40 * (weight - 80.5)))",
+        "weight / 10000 + weight / 100 / (1 + exp(-40 * (weight - 80.5)))",
+    ],
+)
+def test_a_steep_logistic_does_not_overflow(text):
+    explainer = Explainer(text, PEOPLE[["weight"]], WEIGHT, desired=(None, 0.1), safeguards=False)
+    light, heavy = exactly(explainer, [{"weight": 50}, {"weight": 110}])
+    assert (light.status, heavy.status, heavy.actions) == ("already_met", "optimal", {"weight": 80})
+    between = explainer.what_if({"weight": 80.51}, {}).score_before
+    assert between == pytest.approx(eval(text, {"exp": math.exp, "weight": 80.51}))
+
+
+def test_the_name_of_a_file_is_no_model():
+    with pytest.raises(ValueError, match="Load the file with onnx.load"):
+        Explainer("models/risk.onnx", PEOPLE, desired=0)
 
 
 TEXT = "1 - 0.95 ** exp(2.5 * log(bmi) + (0.4 if sex == 'm' else 0) - 8)"
@@ -254,7 +355,7 @@ def test_a_gap_or_a_new_label_in_a_model_as_text():
         ("sex * 2", (0, 1), "holds labels"),
         ("weight - before(weight)", (0, 1), "can't use before"),
         ("log(-weight)", (0, 1), "has no value"),
-        ("model.pkl", (0, 1), "read as an expression"),
+        ("model.pkl", (0, 1), "Load the file"),
         ("weight > 70", 1, r"desired=\(low, high\)"),
     ],
 )

@@ -7,6 +7,7 @@ __all__ = ['Equation', 'equation_of', 'read_equation']
 
 # %% ../../nbs/internals/05_models/12_equations.ipynb #bcb9c5c9
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from .._util.arrays import Floats
 from ..domain.domain import Domain
 from ..expressions.parsing import parse_expression
 from ..expressions.programs import Programs, compile_terms, values
-from ..expressions.terms import Term, operation, reading
+from ..expressions.terms import Term, constant, operation, reading
 from .compiled.curves import addends, interned
 from .compiled.outputs import Outputs, Source, rounded
 from .compiled.parsed import DOUBLE, linear_model
@@ -45,16 +46,48 @@ class Equation:
         return values(self._programs, read_rows(self.schema, rows).X)[:, 0]
 
 
+def _logistic(part: Term) -> Term:
+    "`part` with a sigmoid, if it is a quotient whose divisor is a positive number plus an exponential."
+    if part.op != "divide":
+        return part
+    top, (weights, offset) = part.arguments[0], addends(part.arguments[1])
+    if len(weights) != 1 or (power := next(iter(weights))).op != "exp" or min(weights[power], offset) <= 0:
+        return part
+    exponent, weight = power.arguments[0], weights[power]
+    exponent = exponent if weight == offset else exponent + math.log(weight / offset)
+    above, rest = addends(top)
+    if list(above) == [power] and not rest:
+        return operation("sigmoid", exponent) * (above[power] / weight)
+    return operation("sigmoid", -exponent) * (top if offset == 1 else top / offset)
+
+
+def _with_sigmoids(term: Term) -> Term:
+    new: dict[Term, Term] = {}
+    for part in (term := interned(term)).parts():
+        new[part] = _logistic(Term(part.op, tuple(new[each] for each in part.arguments), part.value))
+    return new[term]
+
+
+_FILE = re.compile(
+    r".*\.(onnx|pkl|pickle|joblib|skops|sav|pth?|json|ubj|txt|cbm|bin|model|h5|keras|pmml|gz)", re.I
+)
+
+
 def equation_of(text: str, schema: Schema, X: Floats) -> Equation:
     "`text` as a model of rows like `X`, or an error that points at the mistake."
     width = len(schema.columns) - len(schema.added)  # no model gets the features that the background lacks
     schema, X = replace(schema, columns=schema.columns[:width], added={}), X[:, :width]
+    if _FILE.fullmatch(text.strip()):
+        load = "onnx.load" if text.strip().lower().endswith(".onnx") else "the library that saved it"
+        raise ValueError(
+            f"{text!r:.200} looks like a file's name. Load the file with {load}, and pass the model."
+        )
     try:
         expression = parse_expression(text)
         for part in expression.term.parts():
             if part.op in ("before", "seen"):
                 raise expression.error(part, f"A model can't use {part.op}(): it scores one row on its own.")
-        term = bind(text, features_of(schema, X, Domain()), X, condition=False)
+        term = _with_sigmoids(bind(text, features_of(schema, X, Domain()), X, condition=False))
     except ValueError as error:
         raise ValueError(
             f"The model is text, so it is read as an expression of the columns. {error}"
@@ -67,39 +100,21 @@ def equation_of(text: str, schema: Schema, X: Floats) -> Equation:
 
 # %% ../../nbs/internals/05_models/12_equations.ipynb #dc873eb6
 _EXPONENT_ROUNDING = 128 * DOUBLE  # Of a product that is small enough to be an exponent
-
-
-def _logistic(atom: Term) -> tuple[float, Term] | None:
-    "A factor and a term whose sigmoid, times that, is `atom`."
-    top, (weights, offset) = atom.arguments[0], addends(atom.arguments[-1])
-    if (
-        atom.op != "divide"
-        or offset != 1
-        or list(weights.values()) != [1]
-        or (power := next(iter(weights))).op != "exp"
-    ):
-        return None
-    return (
-        (top.value, -power.arguments[0])
-        if top.op == "constant"
-        else (1.0, power.arguments[0])
-        if top is power
-        else None
-    )
+_MOST_EXPONENT = 700.0  # Short of overflow
 
 
 def _output(term: Term, margin: Callable[[Term], Term]) -> Term:
     "`term` as links on `margin` of what is inside them."
     weights, offset = addends(term)
-    if len(weights) != 1 or (atom := next(iter(weights))).op not in ("exp", "power", "divide"):
+    if len(weights) != 1 or (atom := next(iter(weights))).op not in ("exp", "power", "sigmoid"):
         return margin(term)
     first, last, weight = atom.arguments[0], atom.arguments[-1], weights[atom]
     if atom.op == "exp":
         link = operation("exp", rounded(_output(first, margin), DOUBLE))
     elif atom.op == "power" and first.op == "constant" and first.value > 0:
         link = operation("exp", rounded(_output(last, margin) * math.log(first.value), _EXPONENT_ROUNDING))
-    elif found := _logistic(atom):
-        link, weight = rounded(operation("sigmoid", _output(found[1], margin)), DOUBLE), weight * found[0]
+    elif atom.op == "sigmoid":
+        link = rounded(operation("sigmoid", _output(first, margin)), DOUBLE)
     else:
         return margin(term)
     return rounded(link * weight + offset, DOUBLE * abs(offset))
@@ -119,6 +134,9 @@ def _margin(schema: Schema, source: Source, term: Term) -> Term:
         if part not in new and len(read) == 1 and not isinstance(schema.columns[read[0]], Numbers):
             new[part] = reading(("table", len(tables)))
             tables.append(part)
+        elif part not in new and part.op == "sigmoid":  # the search knows the slopes of these parts
+            exponent = operation("min", -rewritten(part.arguments[0]), _MOST_EXPONENT)
+            new[part] = constant(1) / (operation("exp", exponent) + 1)
         elif part not in new:
             new[part] = Term(part.op, tuple(map(rewritten, part.arguments)), part.value)
         return new[part]

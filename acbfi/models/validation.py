@@ -43,6 +43,7 @@ from acbfi.models.registry import (
     library_of,
     reader_of,
 )
+from ..table.schema import take_rows
 
 # %% ../../nbs/internals/05_models/05_validation.ipynb #04feb094
 def _is_survival(part: Any) -> bool:
@@ -378,6 +379,29 @@ def _unsteady_scores(model: Model, dtype: Any) -> tuple[tuple[float, float], ...
         (end - rounding_at(model, end, dtype), end + rounding_at(model, end, dtype)) for end in cut_offs
     )
 
+# %% ../../nbs/internals/05_models/05_validation.ipynb #1aae53b4
+_BATCH_ROUNDING = 1e-5  # Of the scores' size
+
+
+def _check_formula_by_row(model: Model, sample: pd.DataFrame, score: Floats) -> None:
+    final = unwrap(model.estimator)[1]
+    if library_of(final) not in ("statsmodels", "lifelines"):
+        return
+    known = np.flatnonzero(np.isfinite(score))
+    if getattr(getattr(final, "model", final), "formula", None) is None or len(known) < 2:
+        return
+    alone = np.unique(known[[0, score[known].argmin(), score[known].argmax()]])
+    for places in (*alone[:, None], *np.array_split(known, 2)):
+        with suppress(Exception):  # `pd.qcut` can't cut a single row
+            again = model.scores(take_rows(sample, places))[0]
+            if np.allclose(again, score[places], _BATCH_ROUNDING, _BATCH_ROUNDING * score[known].std()):
+                continue
+        raise ValueError(
+            "The model's formula reads other rows, so a person's score depends on who is scored with them. Refit it "
+            "with center(x) or standardize(x), which remember the training data, or with a fixed number in place of "
+            "x.mean(), x.max() or a quantile."
+        )
+
 # %% ../../nbs/internals/05_models/05_validation.ipynb #1ea6fe26
 def model_of(estimator: Any, goal: Goal, sample: pd.DataFrame, spare: Collection[Name] = ()) -> Model:
     "Check `estimator` and `goal`, and try them on `sample`, some background rows. It needn't take `spare` columns."
@@ -389,6 +413,7 @@ def model_of(estimator: Any, goal: Goal, sample: pd.DataFrame, spare: Collection
         if len(whole := sample.dropna()) in (0, len(sample)):
             raise _unscored(estimator, error) from error
         return replace(model_of(estimator, goal, whole, spare), gaps=False)
+    _check_formula_by_row(model, sample, score)
     parts = parts_of(estimator)
     model = replace(model, overridden=has_replaced_method(parts))
     if model.goal.numeric:

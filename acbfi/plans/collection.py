@@ -238,7 +238,8 @@ class Plans(Sequence[Plan]):
 
     def _caution_counts(self) -> Ints:
         results = self._labelled.results
-        return np.asarray(results.against.sum(axis=1) + results.fragile + (results.confidence < 1))
+        rare = self._labelled.counts_on_rare_values
+        return np.asarray(results.against.sum(axis=1) + results.fragile + (results.confidence < 1) + rare)
 
     def _tally(self) -> str:
         if self._labelled.settings.method == "tradeoff" and len(self) > 1:

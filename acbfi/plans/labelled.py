@@ -13,11 +13,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._util.arrays import Flags, Floats
+from .._util.arrays import Flags, Floats, chunks, rows_in_budget
 from ..models.goal import Goal
 from ..problem import Problem
-from ..search.results import ResultArrays, Settings
-from ..search.thresholds import threshold_of
+from ..search.exact.fills import Gaps, by_fills
+from ..search.results import IMPROVING, ResultArrays, Settings
+from ..search.thresholds import threshold_of, with_threshold
 from ..table.columns import Column, Dummies, Numbers
 from ..table.schema import Schema
 
@@ -33,6 +34,14 @@ class LabelledResults:
     left_at: Floats  # The rows before, with each lever that is set where the other actions would have left it
     today: Floats  # The rows that rules look back to
     thresholds: Floats  # Those that came with the call. NaN stands for the goal in the settings
+    fill_share: (
+        Floats  # Of the background, whose values would do for the filled gaps; NaN if that wasn't asked
+    )
+
+    @property
+    def counts_on_rare_values(self) -> Flags:
+        "The plans that fill a gap, and would fail for most people's true values."
+        return np.asarray(self.fill_share < 0.5)
 
     @property
     def filled(self) -> Flags:
@@ -51,10 +60,8 @@ class LabelledResults:
             results.before if rows is self.results.before else rows[which]
             for rows in (self.left_at, self.today)
         )
-        index, thresholds = self.index[which], self.thresholds[which]
-        return replace(
-            self, results=results, index=index, left_at=left_at, today=today, thresholds=thresholds
-        )
+        own = self.thresholds[which], self.fill_share[which]
+        return LabelledResults(results, self.schema, self.index[which], self.settings, left_at, today, *own)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, LabelledResults):
@@ -88,6 +95,50 @@ def _same_cells(column: Column, values: Floats, other: Column, others: Floats) -
     return all(column.value(mine[k // len(theirs)]) == other.value(theirs[k % len(theirs)]) for k in pairs)
 
 
+_TRUE_VALUES = 100  # Evenly spaced among the background's, in order
+
+
+def _share_that_would_do(
+    problem: Problem, X: Floats, A: Floats, today: Floats, gaps: Gaps, improving: bool
+) -> Floats:
+    "For each plan: the share of the background with whose values in `gaps` it keeps its promise."
+    features, columns = problem.features, list(gaps)
+    known = features.without_codes(problem.sample)[:, columns]
+    known = known[~np.isnan(known).any(axis=1)]
+    if not len(known) or all(len(features.each[j].grid) == 1 for j in gaps):  # the user gave the true values
+        return np.full(len(X), np.nan)
+    places = ((np.arange(_TRUE_VALUES) + 0.5) * len(known) / _TRUE_VALUES).astype(int)
+    values, counts = np.unique(known[np.lexsort(known.T)][places], axis=0, return_counts=True)
+    for feature, value in zip((features.each[j] for j in gaps), values.T, strict=True):
+        grid = feature.grid
+        counts *= (value >= grid[0]) & (value <= grid[-1]) if feature.ranked else np.isin(value, grid)
+    tried = np.repeat(A[:, None], 1 + len(values), axis=1)  # each plan itself comes first
+    tried[:, 1:, columns] = values
+    X, today = (np.repeat(rows, tried.shape[1], axis=0) for rows in (X, today))
+    Y, cost = problem.unpaced().apply(X, tried.reshape(X.shape))
+    score, does, progress = (each.reshape(len(A), -1) for each in problem.judge(Y, before=today))
+    if improving:  # which promises a score
+        gain = problem.goal.sign(score[:, :1]) * (score - score[:, :1])
+        does = (gain >= -1e-9 * np.abs(score[:, :1])) & (progress >= progress[:, :1] - 1e-9)
+    return np.asarray((does & np.isfinite(cost).reshape(does.shape))[:, 1:] @ counts / _TRUE_VALUES)
+
+
+def _fill_shares(problem: Problem, labelled: LabelledResults) -> Floats:
+    X, A, shares = labelled.results.before, labelled.results.actions, np.full(len(labelled.index), np.nan)
+    filling, improving = np.flatnonzero(labelled.filled.any(axis=1)), labelled.settings.method in IMPROVING
+    thresholds, which = np.unique(labelled.thresholds[filling], return_inverse=True)
+    for k, threshold in enumerate(thresholds.tolist()):
+        own, people = (
+            problem if np.isnan(threshold) else with_threshold(problem, threshold),
+            filling[which == k],
+        )
+        for gaps, rows in by_fills(problem, X[people], A[people]):
+            for chunk in chunks(len(rows), rows_in_budget(_TRUE_VALUES * X.shape[1])):
+                i = people[rows[chunk]]
+                shares[i] = _share_that_would_do(own, X[i], A[i], labelled.today[i], gaps, improving)
+    return shares
+
+
 def with_labels(
     results: ResultArrays,
     schema: Schema,
@@ -107,4 +158,13 @@ def with_labels(
     today = before if today is None else np.broadcast_to(today, before.shape)
     if thresholds is None:
         thresholds = np.full(len(before), np.nan if problem is None else threshold_of(problem))
-    return LabelledResults(results, schema, index, settings, left_at, today, thresholds)
+    unasked = np.full(len(before), np.nan)
+    labelled = LabelledResults(results, schema, index, settings, left_at, today, thresholds, unasked)
+    if (
+        problem is None
+        or not problem.features.fillable
+        or not settings.safeguards
+        or settings.method == "what_if"
+    ):
+        return labelled
+    return replace(labelled, fill_share=_fill_shares(problem, labelled))

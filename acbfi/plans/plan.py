@@ -210,7 +210,7 @@ class Plan:
 
     @property
     def cautions(self) -> list[str]:
-        "A sentence for each safeguard that the plan doesn't keep: a trend, room to overshoot, or the graph's versions."
+        "A sentence for each safeguard that the plan doesn't keep, and one if it fills a gap with an uncommon value."
         return PlanWording(self._labelled).cautions
 
     @property

@@ -424,7 +424,11 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
     if labelled.settings.method in IMPROVING:
         fields["success"] = results.success.tolist()
     shared = shared_json(labelled.settings)
-    numbers = {"threshold": labelled.thresholds.tolist(), "confidence": results.confidence.tolist()}
+    numbers = {
+        "threshold": labelled.thresholds.tolist(),
+        "confidence": results.confidence.tolist(),
+        "fill_share": labelled.fill_share.tolist(),
+    }
     origins = labelled.left_at, labelled.today
     optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
     filled = labelled.filled
@@ -500,14 +504,19 @@ def _new_values(records: list[Any], kind: str, columns: dict[str, Column]) -> Fl
     return matrix
 
 
+def _shares(records: list[Any], key: str) -> Floats:
+    shares = _values(_amounts(key), [record.get(key) for record in records])
+    if (np.abs(shares - 0.5) > 0.5).any():
+        raise ValueError(f"{key!r} must be a share from 0 to 1.")
+    return shares
+
+
 def _read_safeguards(records: list[Any], columns: dict[str, Column], results: ResultArrays) -> None:
     "Fill in each record's surcharge, confidence and cautions."
     results.surcharge[:] = _values(_amounts("surcharge"), [record["surcharge"] for record in records])
     if not (results.surcharge >= 0).all():
         raise ValueError("'surcharge' must be a number of at least 0.")
-    results.confidence[:] = _values(_amounts("confidence"), [record.get("confidence") for record in records])
-    if (np.abs(results.confidence - 0.5) > 0.5).any():
-        raise ValueError("'confidence' must be a share from 0 to 1.")
+    results.confidence[:] = _shares(records, "confidence")
     cautions, places = _field(records, "cautions", dict), {key: j for j, key in enumerate(columns)}
     results.fragile[:] = _field(cautions, "overshoot", bool)
     for i, keys in enumerate(_field(cautions, "trend", list)):
@@ -608,19 +617,20 @@ def _numbered_records(path: Any, file: BinaryIO) -> Iterator[tuple[int, dict[str
             yield number, record
 
 
-def _parts(records: list[Any], header: Header) -> tuple[ResultArrays, Floats, Floats, list[pd.Index]]:
+def _parts(records: list[Any], header: Header) -> tuple[ResultArrays, Floats, Floats, Floats, list[pd.Index]]:
     return (
         _results(records, header),
         _origins(records, header),
         _thresholds(records, header),
+        _shares(records, "fill_share"),
         _levels(records, header),
     )
 
 
 def _read_chunk(
     path: Any, chunk: dict[int, Any], header: Header
-) -> tuple[ResultArrays, Floats, Floats, list[pd.Index]]:
-    "The results, their origins, their thresholds and the index's levels for some records, by line."
+) -> tuple[ResultArrays, Floats, Floats, Floats, list[pd.Index]]:
+    "The results, origins, thresholds, fills' shares and index levels for some records, by line."
     try:
         return _parts(list(chunk.values()), header)
     except _CONTENT_ERRORS:
@@ -640,7 +650,7 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
         while chunk := dict(islice(numbered, _chunk_size(header.schema))):
             parts.append(_read_chunk(path, chunk, header))
             last_line = max(chunk)
-    arrays, starts, thresholds, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
+    arrays, starts, thresholds, shares, levels = zip(*(parts or [_read_chunk(path, {}, header)]), strict=True)
     results = concatenated(arrays)
     if len(results.status) != header.records:
         raise ValueError(
@@ -654,4 +664,4 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
     if not all(np.isnan(part).all() for part in starts):
         given = np.concatenate(starts, axis=1)
         left_at, today = np.where(np.isnan(given), results.before, np.where(np.isinf(given), np.nan, given))
-    return LabelledResults(*labelled, left_at, today, np.concatenate(thresholds))
+    return LabelledResults(*labelled, left_at, today, np.concatenate(thresholds), np.concatenate(shares))

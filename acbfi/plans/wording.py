@@ -117,6 +117,15 @@ def _in_doubt(confidence: float) -> str:
     )
 
 
+def _rare_values(names: Sequence[str], share: float) -> str:
+    few = f"about {share:.0%}" if share >= 0.01 else "under 1%"
+    values = "a value" if len(names) == 1 else "values"
+    return (
+        f"This plan counts on {values} of {joined(names)} that most people don't have: it would work for {few} of "
+        "the people in the data."
+    )
+
+
 def _interval_phrase(words: Words, feature: Name, interval: Any) -> str:
     "Nothing if it is one value, as far as its digits show."
     values = list(dict.fromkeys(words.value(feature, value) for value in interval or ()))
@@ -205,6 +214,9 @@ class PlanWording:
         results = self.labelled.results
         cautions = [_against_the_trend(self.words, change) for change in self._changes(results.against[0])]
         cautions += [_NO_ROOM] * bool(results.fragile[0])
+        if self.labelled.counts_on_rare_values[0]:
+            names = [self.words.name(change.feature) for change in self._changes(self.labelled.filled[0])]
+            cautions.append(_rare_values(names, self.labelled.fill_share[0]))
         return cautions + ([_in_doubt(results.confidence[0])] if results.confidence[0] < 1 else [])
 
     @property
@@ -214,6 +226,7 @@ class PlanWording:
         names = [self.words.name(change.feature) for change in self._changes(results.against[0])]
         phrases = [f"against the trend in {joined(names)}"] if names else []
         phrases += ["little room to overshoot"] * bool(results.fragile[0])
+        phrases += ["needs an uncommon true value"] * bool(self.labelled.counts_on_rare_values[0])
         return "; ".join(phrases + ["knock-on changes in doubt"] * bool(results.confidence[0] < 1))
 
     def exact_values(self, rooms: Mapping[Name, Room]) -> str:

@@ -47,7 +47,9 @@ class Features:
         for feature in self.each:
             feature.check()
             if feature.lever.fill is not None and feature.name in self.schema.added:
-                raise ValueError(f"{feature.name!r} starts at its first value, so it has no gap to fill.")
+                raise ValueError(
+                    f"The background lacks {feature.name!r}, so it has no gap to fill. Put the true value in the row."
+                )
         if (total := sum(feature.size for feature in self.each)) > MAX_ALL_STEPS:
             largest = listing((f.name for f in sorted(self.each, key=lambda f: -f.size)), 3)
             raise ValueError(

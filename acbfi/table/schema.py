@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -114,10 +115,17 @@ class _Writer:
         return _assembled(blocks, pd.RangeIndex.from_range(range(len(X))), self.labels), sorted(widened)
 
 # %% ../../nbs/internals/04_table/05_schema.ipynb #3b1bd873
-def _or_else(cells: Any, start: Any) -> Any:
-    "`cells`, with `start` for each gap."
-    filled = pd.Series(list(cells), dtype=object)
-    return filled.where(filled.notna(), start).array
+_MISSPELT = 0.8  # How alike two spellings must be
+
+
+def _check_not_misspelt(schema: "Schema", name: Name, given: Iterable[Name]) -> None:
+    "Refuse a row that lacks the added feature `name`, if one of the names `given` may be meant for it."
+    strays = {str(other).casefold(): other for other in given if other not in schema.positions}
+    if near := get_close_matches(str(name).casefold(), strays, 1, _MISSPELT):
+        raise ValueError(
+            f"The row has {strays[near[0]]!r} and lacks {name!r}, which would be taken as {schema.added[name]!r}. "
+            f"If they are the same, rename it. If not, give {name!r} too."
+        )
 
 
 def _is_a_dummy(name: Name, feature: Name) -> ValueError:
@@ -181,11 +189,10 @@ class Schema:
         if absent := [name for name in self.header if name not in cells]:
             raise ValueError(f"The row lacks {listing(absent)}. It has {listing(cells, 30)}.")
         faults: Faults = {}
-        if self.added:
-            blank = [None] * len(cells[self.header[0]])
-            cells = cells | {
-                name: _or_else(cells.get(name, blank), start) for name, start in self.added.items()
-            }
+        for name, start in self.added.items():
+            if name not in cells:
+                _check_not_misspelt(self, name, cells)
+                cells = cells | {name: pd.Series([start] * len(cells[self.header[0]]), dtype=object).array}
         values, columns = zip(*(column.read(cells, faults) for column in self.columns), strict=True)
         # In a dict, a kind of gap that the background doesn't have just means that the value is missing.
         for j, gaps in self._with_gaps if from_dicts else ():
@@ -314,9 +321,6 @@ def as_frame(data: Any, what: str) -> pd.DataFrame:
     return data
 
 # %% ../../nbs/internals/04_table/05_schema.ipynb #73f6badf
-_MISSPELT = 0.8  # How alike two spellings must be
-
-
 def _has_size(domain: Domain, parent: Name, child: Name) -> bool:
     if (parent, child) in domain.effects:
         return stated_effect(domain.effects[parent, child]).kind != "sign"
@@ -440,7 +444,12 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
         rows = pd.DataFrame(rows, columns=list(schema.header))
     elif isinstance(rows, list) and all(isinstance(row, Mapping | pd.Series) for row in rows):
         # As objects, since one gap would turn a column of large integers into floats
-        rows = pd.DataFrame(rows, columns=None if rows else list(schema.header), dtype=object)
+        people, rows = rows, pd.DataFrame(rows, columns=None if rows else list(schema.header), dtype=object)
+        for name in filter(rows.columns.__contains__, schema.added):  # a key that a row lacks is no gap
+            lacking = [name not in person for person in people]
+            keys = dict.fromkeys(key for person in compress(people, lacking) for key in dict(person))
+            _check_not_misspelt(schema, name, keys)
+            rows.loc[lacking, name] = schema.added[name]
     frame = as_frame(rows, "rows")
     if len(frame) == 1:  # taking each column out of a frame would cost more than the search
         cells = {

@@ -6,17 +6,20 @@
 __all__ = ['BACKEND', 'Statsmodels']
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #46a7d21b
+import ast
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..._util.arrays import Floats
-from ..._util.text import Name, listing
+from ..._util.text import Name, listing, plain
 from ...expressions.terms import Term, constant, operation, reading
 from ..adapters import Adapter
 from .formula_libraries import formula_steps
@@ -47,7 +50,22 @@ class _ResultsAdapter(Adapter):
         return matrix if self.constant is None else np.insert(matrix, *self.constant, axis=1)
 
     def output(self, rows: Any) -> Any:
-        return self.native.predict(rows if _has_formula(self.native) else self.design(rows))
+        try:
+            return self.native.predict(rows if _has_formula(self.native) else self.design(rows))
+        except Exception as error:
+            # statsmodels blames the type of the rows for any failure of the formula.
+            if not str(error).startswith("predict requires") or (reason := error.__context__) is None:
+                raise
+            term = f" in {origin.relevant_code()}" if (origin := getattr(reason, "origin", None)) else ""
+            said = str(reason.__cause__ or reason).partition("\n")[0].partition(", and I'm not sure")[0]
+            raise ValueError(f"The formula failed{term}: {said}") from error
+
+    @property
+    def score_note(self) -> str:
+        return "per unit of exposure" if getattr(self.native.model, "exposure", None) is not None else ""
+
+    def as_classifier(self, rows: Any) -> Adapter:
+        return self if self.classes_ else super().as_classifier(rows)
 
     def gives_probabilities(self, output: Any) -> bool:
         model = self.native.model
@@ -100,21 +118,59 @@ def _given_names(model: Any, width: int, header: list[Name]) -> list[str] | None
     return None
 
 
+def _label(model: Any, outcome: str, text: str) -> Any:
+    "The value of `outcome` that a column's name spells as `text`."
+    with suppress(Exception):  # the data may be gone, and the outcome may be an expression
+        name = "".join(re.findall(_COLUMN, outcome)[0])
+        return next(plain(value) for value in pd.unique(model.data.frame[name]) if str(value) == text)
+    with suppress(ValueError, SyntaxError):
+        if isinstance(value := ast.literal_eval(text), int | float):
+            return value
+    return text
+
+
+def _classes(model: Any) -> tuple[Any, ...]:
+    "The labels of a binomial outcome that was split into two columns. The one that is predicted comes last."
+    names = None
+    with suppress(AttributeError):  # `remove_data` can take them
+        names = model.data.ynames
+    binomial = is_kind(getattr(model, "family", None), "statsmodels", "Binomial")
+    if not binomial or not isinstance(names, list) or not all(str(name).endswith("]") for name in names):
+        return ()
+    shared = commonprefix(names)
+    opens = [
+        i for i, c in enumerate(shared) if c == "[" and shared.count("[", 0, i) == shared.count("]", 0, i)
+    ]
+    if len(names) != 2 or not opens:
+        return ()
+    return tuple(_label(model, shared[: opens[-1]], name[opens[-1] + 1 : -1]) for name in names[::-1])
+
+
+def _check_no_offset(model: Any) -> None:
+    if (offset := getattr(model, "offset", None)) is not None and np.any(offset):
+        raise ValueError(
+            "The model was fitted with an offset, which its predict leaves out for new rows. Wrap it in a function "
+            "that works the offset out, as in lambda rows: results.predict(rows, offset=0.05 * rows.age), with "
+            "desired=(low, high). For a rate, fit it with exposure= instead."
+        )
+
+
 def _adapter(results: Any, header: list[Name]) -> _ResultsAdapter:
     if not hasattr(results, "params"):
         raise ValueError(
             f"The {type(results).__name__} is not fitted: pass the results that its fit method returns."
         )
+    _check_no_offset(results.model)
     if _has_formula(results):
         _check_formula(results, header)
-        return _ResultsAdapter(results)
+        return _ResultsAdapter(results, _classes(results.model))
     model, known = results.model, set(map(str, header))
     width = len(results.params) - getattr(model, "k_extra", 0) if model.exog is None else model.exog.shape[1]
     names, place, constant = _given_names(model, width, header) or [], model.data.const_idx, None
     if place is not None and (names[place] not in known if names else len(header) < width):
         constant = int(place), 1.0 if model.exog is None else float(model.exog[0, place])
         names, width = names[:place] + names[place + 1 :], width - 1
-    return _ResultsAdapter(results, (), tuple(names), width, constant)
+    return _ResultsAdapter(results, _classes(model), tuple(names), width, constant)
 
 # %% ../../../nbs/internals/05_models/11_backends/06_statsmodels.ipynb #b0464a8a
 def _design(results: Any, handed: Any) -> tuple[InnerStep, InnerStep]:
