@@ -17,6 +17,8 @@ from test_rules import add_rules, as_stored
 from test_safeguards import random_trends, toward
 
 from acbfi import Domain, Explainer, Label, Lever, Plans, plots
+from acbfi.table.cost import CLEAR, UNCLEAR
+from acbfi.trends import Trends
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SEEDS = int(os.environ.get("ACBFI_SEEDS", 1))
@@ -101,6 +103,35 @@ def check(answer, plans, levels, cost, penalty, precision, mends=False):
     return chosen
 
 
+def check_with_what_gives_way(answer, default, budget, trends, plans, versions, cost, *others):
+    """`check`, for one of the searches that this person is due. `versions` has each plan's level and whether it
+    meets the goal: with the safeguards, and then with them given way."""
+    (_, precision, *_), own = others, versions[0][0][0]
+
+    def without(closed):
+        return np.where([bool(closed & plan.keys()) for plan in plans], np.inf, cost)
+
+    unclear = {name for name, (way, clarity) in trends.items() if way and clarity == "unclear"}
+    noise = unclear | {name for name, (way, clarity) in trends.items() if way and clarity == "weak"}
+    in_budget = default.success and default.cost <= (np.inf if budget is None else budget + 1e-9)
+    unneeded = noise - default.actions.keys() if in_budget else noise
+    for_goal = [(versions[0], without(noise)), *((each, without(unneeded)) for each in versions)]
+    for_help = [(each, without(closed)) for closed in (noise, unclear, set()) for each in versions]
+    reaches = [(met & np.isfinite(costs)).any() for (_, met), costs in for_goal]
+    helps = [
+        (levels[1:][np.isfinite(costs[1:])] > own + 1.01 * precision).any() for (levels, _), costs in for_help
+    ]
+    assert answer.success or not any(reaches)
+    due = for_help[: [*helps, True].index(True) + 1] if answer.actions else for_help[-1:]
+    due += for_goal[: [*reaches, True].index(True) + 1] if answer.success and answer.actions else []
+    for (levels, _), costs in due:
+        try:
+            return check(answer, plans, levels, costs, *others)
+        except AssertionError as error:
+            failure = error
+    raise failure
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
@@ -118,7 +149,7 @@ def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
     patched, own = random_trends(rng, explainer, ordered, 1)
     # The versions have a test of their own, below.
     with patched, patch("acbfi.problem.Problem.safeguarded", lambda problem, _: problem.with_trends()):
-        answers = explainer.improve_many(X.head(3), budget)
+        answers, defaults = explainer.improve_many(X.head(3), budget), explainer.prescribe_many(X.head(3))
     for i, answer in enumerate(answers):
         row = world.X.iloc[[i]]
         if score is None or not explainer._problem.goal.is_probability and hasattr(model, "predict_proba"):
@@ -130,12 +161,17 @@ def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
         passes, levels = world.passes_policy(row, rows), level_of(score(as_stored(rows)), goal["desired"])
         met = meets(as_stored(rows)) & passes
         mends = not passes[0] and meets(as_stored(row))[0]
-        chosen = check(
-            answer, plans, levels, np.where(passes, cost, np.inf), penalty, precision_of(explainer), mends
+        by_level = "threshold" in goal or isinstance(
+            goal["desired"], tuple
+        )  # a vote may be lost at any level
+        if answer.status == "better":
+            assert not by_level and answer.success and answer.actions == defaults[i].actions
+            continue
+        case = trends, plans, [(levels, met & by_level)], np.where(passes, cost, np.inf)
+        chosen = check_with_what_gives_way(
+            answer, defaults[i], budget, *case, penalty, precision_of(explainer), mends
         )
         assert answer.success == met[chosen or 0]
-        if "threshold" in goal or isinstance(goal["desired"], tuple):  # nobody just misses a goal in reach
-            assert answer.success == (met & np.isfinite(cost)).any()
 
 
 def worst_overshoots(world, row, plans, level, tolerance, only_allowed):
@@ -175,6 +211,7 @@ def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
     with patched:
         answers = explainer.improve_many(world.X.head(2), budget)
         frontier = explainer.tradeoff(world.X.head(1), 4, budget=budget)
+        defaults = explainer.prescribe_many(world.X.head(2))
         thresholds = rng.uniform(0.4, 0.9, 2)
         advice = (
             [] if isinstance(goal, tuple) else explainer.prescribe_many(world.X.head(2), threshold=thresholds)
@@ -190,21 +227,45 @@ def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
         trends = {name: (sign * way, clarity) for name, (way, clarity) in own(row).items()}
         rows, cost = affordable(versions[0], row, plans, trends, budget)
         played, costs = zip(*(version.play(row, plans) for version in versions), strict=True)
-        in_versions = np.where(np.isfinite(costs), level(pd.concat(played)).reshape(20, -1), -np.inf)
-        overshot = worst_overshoots(
-            versions[0], row, plans, level, 0.25 if tolerance is None else tolerance, opaque
+
+        def levels_by(level):
+            """Each plan's level in each version of the graph, and at its worst overshoot."""
+            room = 0.25 if tolerance is None else tolerance
+            return (
+                np.where(np.isfinite(costs), level(pd.concat(played)).reshape(20, -1), -np.inf),  # noqa: B023
+                worst_overshoots(versions[0], row, plans, level, room, opaque),  # noqa: B023
+            )
+
+        def kept_and_given_way(in_versions, overshot):
+            return np.minimum(overshot, in_versions.min(axis=0)), overshot if tolerance else in_versions[0]
+
+        in_versions, overshot = levels_by(level)
+        levels, _ = both = kept_and_given_way(in_versions, overshot)
+        mains = (
+            kept_and_given_way(*levels_by(lambda rows: level_of(scores[0](rows), desired)))
+            if others
+            else both
         )
-        levels = np.minimum(overshot, in_versions.min(axis=0))
-        chosen = check(answer, plans, levels, cost, 0.5, precision_of(explainer))
+        enough = 0 if isinstance(desired, tuple) else 0.5
+        case = (
+            trends,
+            plans,
+            [
+                (
+                    np.where((each >= enough) | (main >= main[0] - 1e-12), each, -np.inf),
+                    each > enough - 1e-12 * (not enough),
+                )
+                for each, main in zip(both, mains, strict=True)
+            ],
+        )
+        chosen = check_with_what_gives_way(
+            answer, defaults[i], budget, *case, cost, 0.5, precision_of(explainer)
+        )
         assert opaque or tolerance or answer.success == meets(rows)[chosen or 0]
         for plan in frontier[1:] if i == 0 else ():
-            check(
-                plan,
-                plans,
-                levels,
-                np.where(cost <= plan.cost + 1e-9, cost, np.inf),
-                0.5,
-                precision_of(explainer),
+            within = np.where(cost <= plan.cost + 1e-9, cost, np.inf)
+            check_with_what_gives_way(
+                plan, defaults[i], plan.cost, *case, within, 0.5, precision_of(explainer)
             )
         if advice:  # a threshold for each row, with the trends as a charge
             needed = thresholds[i] - (0.5 if opaque else 0)
@@ -245,6 +306,81 @@ def test_a_batch_gives_what_each_row_gets_and_a_bad_row_spoils_only_itself(tmp_p
     loaded = Plans.load(tmp_path / "plans.jsonl")
     assert loaded == plans and loaded[5].message == plans[5].message
     assert explainer.verify(loaded).holds.tolist() == [plan.success for plan in plans]
+
+
+def test_levers_of_pure_noise_are_left_out_unless_they_are_all_that_helps():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(1500, 3)).round(1), columns=["real", "n1", "n2"])
+    model = RandomForestClassifier(20, max_depth=6, random_state=0).fit(
+        X, rng.logistic(size=1500) < 1.5 * X.real
+    )
+    explainer, rows = Explainer(model, X, Domain(mutable=list(X)), desired=True), X[X.real < -0.7][:5]
+    for plan in [*explainer.improve_many(rows, 3), *explainer.tradeoff(rows[:1], 4)[1:]]:
+        assert list(plan.actions) == ["real"] and plan.status == "best" and "were left out" in plan.message
+    helped = [plan for plan in explainer.improve_many(rows, 3, exclude=["real"]) if plan.actions]
+    assert helped and all(plan.status == "best" and "This counts on" in plan.message for plan in helped)
+
+
+def test_an_unclear_lever_opens_if_the_goal_needs_it():
+    model = LogisticRegression().fit(X, Y)
+    trends = Trends(np.empty((3, 0)), np.array([[CLEAR], [UNCLEAR], [UNCLEAR]], float))
+    with patch("acbfi.problem.fit_trends", return_value=trends):
+        explainer = Explainer(model, X, Domain(immutable=[], levers={"a": Lever(max_change=8)}), desired=1)
+        default, best, cheap = explainer.prescribe(ROW), explainer.improve(ROW), explainer.improve(ROW, 1)
+    assert default.success and not default.cautions and "c" not in default.actions
+    assert (best.status, best.success, best.actions) == ("best", True, {"a": 13, "b": 0})
+    assert (cheap.status, cheap.success, cheap.actions) == ("best", False, {"a": 13})
+
+
+def test_the_safeguards_give_way_for_a_benefit_through_a_discrete_child():
+    rng, n = np.random.default_rng(0), 3000
+    X = pd.DataFrame({"age": rng.normal(55, 8, n).round(), "bmi": rng.normal(30, 4, n).round()})
+    X["high"] = 1 * (rng.logistic(size=n) < (X.bmi - 29) / 3)
+    domain = Domain([("bmi", "high")], mutable=["bmi"], levers={"bmi": Lever(max_change=5)})
+    explainer = Explainer(lambda rows: 3.0 * rows.high, X, domain, desired=(None, 1))
+    rows = X[X.high == 1][:12]
+    defaults, plans = explainer.prescribe_many(rows), explainer.improve_many(rows)
+    short = explainer.improve_many(rows, threshold=-1)
+    assert any(plan.cautions for plan in plans)
+    for default, plan, partway in zip(defaults, plans, short, strict=True):
+        assert plan.success == default.success == bool(partway.actions) and not partway.success
+        if plan.success:
+            assert plan.confidence == partway.confidence == default.confidence
+            assert plan.cautions == partway.cautions == default.cautions
+
+
+@pytest.mark.parametrize("safeguards", [True, False])
+def test_a_plan_that_falls_short_never_lowers_the_main_score(safeguards):
+    main, challenger = Ridge(1e-9).fit(X, 50 - X.a / 4 + X.b / 2), Ridge(1e-9).fit(X, X.a)
+    domain, row = Domain(mutable=["a", "b"]), {"a": 0, "b": 0, "c": 0}
+    explainer = Explainer(
+        main, X, domain, desired=(30, None), challengers=[challenger], safeguards=safeguards
+    )
+    assert explainer.improve(row, 1, exclude=["b"]).status == "infeasible"
+    for plan in explainer.improve_many(X[:8].assign(a=0, b=range(8)), 1, threshold=[30, 60] * 4):
+        assert not plan.success and plan.score_after >= plan.score_before - 1e-9
+        assert safeguards or plan.actions["a"] > 0
+    if not safeguards:  # the goal excuses it, though no lower level does
+        plan = explainer.improve(row, exclude=["b"])
+        assert plan.success and plan.score_after < plan.score_before and plan.status == "best"
+
+
+@pytest.mark.parametrize("safeguards", [True, False])
+def test_the_confidence_of_a_plan_that_falls_short_is_that_it_helps(safeguards, tmp_path):
+    for edges in ([], [("a", "c")]):
+        domain = Domain(edges, mutable=["a"])
+        explainer = Explainer(LogisticRegression().fit(X, Y), X, domain, desired=1, safeguards=safeguards)
+        explainer.improve_many(pd.DataFrame([ROW]), 1).save(tmp_path / "plans.jsonl")
+        for plan in (explainer.improve(ROW, 1), Plans.load(tmp_path / "plans.jsonl")[0]):
+            assert plan.actions and not plan.success and not plan.cautions
+            assert plan.confidence == 1 if safeguards else np.isnan(plan.confidence)
+
+
+def test_a_threshold_may_be_an_array_with_no_axes(explainer):
+    assert explainer.improve(ROW, 1, threshold=np.array(0.5)) == explainer.improve(ROW, 1, threshold=0.5)
+    assert explainer.prescribe_many(X[:2], threshold=np.array(0.5))[1].threshold == 0.5
+    with pytest.raises(ValueError, match="threshold must be a probability"):
+        explainer.prescribe_many(X[:2], threshold=np.array(50))
 
 
 def test_the_message_says_what_is_proved_and_that_it_falls_short(explainer):

@@ -9,6 +9,7 @@ __all__ = ['PRECISION', 'check_budget', 'for_improving', 'unchanged', 'improve',
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from scipy.special import expit, logit
 
 from .._util.arrays import Flags, Floats, Ints
 from .._util.checks import check_amount
-from ..conditions import together
+from .._util.text import listing
+from ..conditions import OwnGoals, together
 from ..problem import Problem
 from .acceptance import Assessment, assess
 from .exact.proof import Proof, exact_search
@@ -26,13 +28,14 @@ from .local_search.search import General
 from .results import ResultArrays, Status, blank_results
 from .robustness import FEW_POINTS, overshoot_boxes, rows_in_versions, spread_points
 from .rounds import Proposal, Search
-from .solve import accept_proof, run_stages
+from .solve import accept_proof, run_stages, solve
 from .thresholds import with_intervals
-from ..table.cost import BINDING, UNCLEAR
+from ..table.cost import BINDING, CLEAR, UNCLEAR, WEAK
 
 # %% ../../nbs/internals/09_search/14_improvement.ipynb #13cbe1d3
 PRECISION = 1e-3
 _HUGE = 1e100
+_ROUNDING = 1e-9  # Of the precision
 
 
 def check_budget(budget: Any) -> float | None:
@@ -42,11 +45,15 @@ def check_budget(budget: Any) -> float | None:
 
 
 def for_improving(problem: Problem, budget: float | None = None) -> Problem:
-    "`problem`, with a ceiling on the cost and trends that bind."
-    if (trends := problem.trends) is not None:
-        binding = np.where(np.abs(trends.trends) < UNCLEAR, BINDING * np.sign(trends.trends), 0)
-        trends = replace(trends, trends=binding)
-    return replace(problem, max_cost=math.inf if budget is None else budget, trends=trends)
+    "`problem`, with a ceiling on the cost."
+    return replace(problem, max_cost=math.inf if budget is None else budget)
+
+
+def _with_binding_trends(problem: Problem) -> Problem:
+    if (trends := problem.trends) is None:
+        return problem
+    binding = np.where(np.abs(trends.trends) < UNCLEAR, BINDING * np.sign(trends.trends), 0)
+    return replace(problem, trends=replace(trends, trends=binding))
 
 
 class _Scale:
@@ -70,10 +77,19 @@ class _Scale:
         low, high = self.problem.model_conditions[0].intervals(X).T
         return np.zeros(len(X)) if self._two_sided else np.where(np.isfinite(low), low, -high)
 
-    def problems(self, X: Floats, levels: Floats) -> Iterator[tuple[Ints, Problem]]:
+    def _intervals(self, levels: Floats) -> Floats:
+        return np.column_stack([self._zero[0] + levels, self._zero[1] - levels])
+
+    def problems(self, X: Floats, levels: Floats, brackets: Any) -> Iterator[tuple[Ints, Problem]]:
         "Groups of the people `X`, each with the problem in which they must reach their `levels`."
-        low, high = self._zero
-        return with_intervals(self.problem, X, np.column_stack([low + levels, high - levels]))
+        kept = np.where(levels < brackets["goal"], np.maximum(levels, brackets["kept"]), levels)
+        for group, problem in with_intervals(self.problem, X, self._intervals(levels)):
+            if (kept > levels)[group].any():
+                own = self._intervals(kept[group])
+                goals = OwnGoals(X[group], own) if len(group) > 1 else None
+                first = self.problem.model_conditions[0].within(own[:, 0].max(), own[:, 1].min(), goals)
+                problem = replace(problem, conditions=(first, *problem.conditions[1:]))
+            yield group, problem
 
     def between(self, own: Floats, start: Floats, end: Floats) -> Floats:
         "Half way from `start` to `end`, in log-odds for a chance; but not much further than `start` is from `own`."
@@ -102,6 +118,7 @@ _MOST_ROUNDS = 100
 _BRACKET = np.dtype(
     [
         *[(name, "f8") for name in ("own", "goal")],  # The person's level now, and the one that they need
+        ("kept", "f8"),  # Short of the goal, the user's model must keep this
         ("floor", "f8"),  # No lower level is any help
         ("held", "f8"),  # Their plan reaches this
         ("likely", "f8"),  # And probably this
@@ -135,6 +152,14 @@ def _is_closed(scale: _Scale, brackets: Any, end: Floats) -> Flags:
     return np.asarray(narrow & ~((brackets["held"] < goal) & (brackets["floor"] <= goal) & (goal < end)))
 
 
+def _goal_comes_first(brackets: Any, end: Floats) -> Flags:
+    "Whether the goal is still open below `end`, and may be easier than the levels under it."
+    goal = brackets["goal"]
+    return np.asarray(
+        (brackets["own"] < goal) & (goal < brackets["kept"]) & (brackets["held"] < goal) & (goal < end)
+    )
+
+
 def _next_levels(scale: _Scale, brackets: Any) -> Floats:
     own, held, missed = np.minimum(brackets["own"], brackets["floor"]), brackets["held"], brackets["missed"]
     step = 0.9 * scale.precision
@@ -143,7 +168,7 @@ def _next_levels(scale: _Scale, brackets: Any) -> Floats:
     halfway = np.minimum(scale.between(own, np.where(np.isfinite(held), likely, own), missed), missed - step)
     levels = np.select(
         [
-            missed - held <= scale.precision,
+            (missed - held <= scale.precision) | _goal_comes_first(brackets, missed),
             missed - likely <= scale.precision,
             plausible & brackets["just_missed"],
         ],
@@ -162,6 +187,8 @@ def _close(scale: _Scale, brackets: Any, X: Floats, people: Ints, search: _Searc
         actions, impossible, given_up = search(people, levels)
         brackets["just_missed"][people] = missed = np.isnan(actions).all(axis=1)
         brackets["missed"][people[missed]] = levels[missed]
+        goal_is_open = _goal_comes_first(brackets[people], brackets["impossible"][people])
+        impossible = impossible & ~(goal_is_open & (levels < brackets["goal"][people]))
         brackets["impossible"][people[impossible]] = levels[impossible]
         if len(found := people[~missed]):
             brackets["held"][found] = levels[~missed]
@@ -180,7 +207,7 @@ def _by_the_copies(scale: _Scale, brackets: Any, results: ResultArrays, people: 
 
     def search(people: Ints, levels: Floats) -> _Answers:
         found, complete = np.full((len(people), X.shape[1]), np.nan), np.zeros(len(people), bool)
-        for group, problem in scale.problems(X[people], levels):
+        for group, problem in scale.problems(X[people], levels, brackets[people]):
             some = people[group]
             proposal, proof = exact_search(problem, X[some], trusts_ties=True)
             found[group[proposal.who]] = actions[some[proposal.who]] = proposal.actions
@@ -192,7 +219,8 @@ def _by_the_copies(scale: _Scale, brackets: Any, results: ResultArrays, people: 
         return _Answers(found, impossible, doubtful[people] | (unfinished[people] >= _MOST_UNFINISHED))
 
     _close(scale, brackets, X, people, search)
-    for group, problem in scale.problems(X[people], np.maximum(brackets["held"], brackets["floor"])[people]):
+    levels = np.maximum(brackets["held"], brackets["floor"])[people]
+    for group, problem in scale.problems(X[people], levels, brackets[people]):
         some = people[group]
         has_plan, nothing = np.isfinite(brackets["held"][some]), np.zeros(len(some))
         who = np.flatnonzero(has_plan)
@@ -218,7 +246,7 @@ def _by_stages(
 
     def solved(people: Ints, levels: Floats, penalty: float) -> ResultArrays:
         new = blank_results(X[people])
-        for group, problem in scale.problems(X[people], levels):
+        for group, problem in scale.problems(X[people], levels, brackets[people]):
             new.put(
                 group, run_stages(replace(problem, lever_penalty=penalty), X[people[group]], search, False)
             )
@@ -249,6 +277,7 @@ def _brackets(scale: _Scale, now: Assessment) -> Any:
     by_model = now.verdicts[: len(scale.problem.models)]
     brackets = np.zeros(len(now.before), _BRACKET)
     brackets["own"] = own = scale.levels([verdict.score for verdict in by_model])
+    brackets["kept"] = scale.levels([now.score]) - _ROUNDING * scale.precision
     brackets["goal"] = goal = scale.goals(now.before)
     brackets["floor"] = np.select(
         [together(by_model).met & ~now.holds, own < goal],
@@ -267,6 +296,15 @@ def _judge_by_the_goal(problem: Problem, results: ResultArrays, people: Ints) ->
     results.confidence[people] = np.where(enough, assessed.confidence, np.nan)
 
 
+def _judge_by_the_floor(scale: _Scale, brackets: Any, results: ResultArrays, people: Ints) -> None:
+    X, A = results.before[people], results.actions[people]
+    for group, problem in scale.problems(X, brackets["floor"][people], brackets[people]):
+        assessed, some = assess(problem, X[group], A[group]), people[group]
+        results.fragile[some] = ~assessed.forgives
+        if problem.doubts:
+            results.confidence[some] = assessed.confidence
+
+
 def unchanged(problem: Problem, X: Floats) -> tuple[ResultArrays, Assessment]:
     "The results of doing nothing, before any status is given."
     results, now = blank_results(X), assess(problem, X, np.full(X.shape, np.nan))
@@ -275,8 +313,9 @@ def unchanged(problem: Problem, X: Floats) -> tuple[ResultArrays, Assessment]:
     return results, now
 
 
-def improve(problem: Problem, X: Floats) -> ResultArrays:
-    "The cheapest plan with the best level, for each of the rows `X`. The problem is from `for_improving`."
+def _best(guarded: Problem, X: Floats, give_way: bool = False) -> ResultArrays:
+    "The cheapest plan with the best level, for each of the rows `X`. The trends are binding."
+    problem = guarded.given_way() if give_way else guarded
     scale, plans, (results, now) = _Scale(problem), blank_results(X), unchanged(problem, X)
     brackets, provable = _brackets(scale, now), problem.provable(X) & ~now.refused
     doubtful = _by_the_copies(scale, brackets, plans, np.flatnonzero(provable))
@@ -286,6 +325,15 @@ def improve(problem: Problem, X: Floats) -> ResultArrays:
     _by_stages(scale, brackets, plans, np.flatnonzero(unsettled), General())
 
     proved, helped = _is_closed(scale, brackets, brackets["impossible"]), plans.acted.any(axis=1)
+    if helped.any():
+        _judge_by_the_goal(guarded, plans, np.flatnonzero(helped))
+    # A label can miss the goal at any level, as in a tied vote.
+    harmed = (
+        helped
+        & ~plans.enough
+        & (scale.levels([plans.score_after]) < brackets["kept"] - _ROUNDING * scale.precision)
+    )
+    proved, helped = proved & ~harmed, helped & ~harmed
     results.put(helped, plans.take(helped))
     results.evaluations[:] = plans.evaluations
     best = proved & (plans.status == Status.optimal)
@@ -293,8 +341,10 @@ def improve(problem: Problem, X: Floats) -> ResultArrays:
         [best, helped, proved], [Status.best, Status.better, Status.infeasible], Status.not_found
     )
     results.bound[results.status == Status.infeasible] = np.inf
-    if helped.any():
-        _judge_by_the_goal(problem, results, np.flatnonzero(helped))
+    short = helped & ~results.enough
+    results.confidence[short] = np.nan if problem.trends is None else 1
+    if give_way and short.any():
+        _judge_by_the_floor(_Scale(guarded), brackets, results, np.flatnonzero(short))
     for i in np.flatnonzero(~helped).tolist():
         if now.refused[i]:
             results.status[i], results.note[i] = Status.invalid_row, now.why_refused(i)
@@ -302,6 +352,88 @@ def improve(problem: Problem, X: Floats) -> ResultArrays:
             results.note[i] = " ".join(
                 filter(None, [policy_note(problem, X[i]), *unmovable_notes(problem, X[i])])
             )
+    return results
+
+# %% ../../nbs/internals/09_search/14_improvement.ipynb #eba021de
+_Solver = Callable[[Problem, Floats], ResultArrays]
+
+
+def _clarity(problem: Problem, X: Floats) -> Floats:
+    "By person and feature: `WEAK` or `UNCLEAR` for a lever whose trend is, and less for the rest."
+    clarity, levers = np.zeros(X.shape), list(problem.features.levers)
+    if (trends := problem.trends_at(X)) is not None:
+        clarity[:, levers] = np.abs(trends[:, levers])
+    return clarity
+
+
+def _without_levers(solver: _Solver, problem: Problem, X: Floats, closed: Flags) -> ResultArrays:
+    "What `solver` gives each of the people `X` without their `closed` levers."
+    results, (sets, which) = blank_results(X), np.unique(closed, axis=0, return_inverse=True)
+    for number, levers in enumerate(sets):
+        names, group = [problem.schema.names[j] for j in np.flatnonzero(levers)], which.ravel() == number
+        results.put(group, solver(problem.limited(names, {}) if names else problem, X[group]))
+    return results
+
+
+def _reach_the_goal(problem: Problem, X: Floats) -> ResultArrays:
+    return run_stages(replace(problem.given_way(), lever_penalty=0.0), X, None, False)
+
+
+def _note_on_noise(problem: Problem, closed: Flags, used: Flags) -> str:
+    def names(levers: Flags) -> str:
+        return listing([problem.features.words.name(problem.schema.names[j]) for j in np.flatnonzero(levers)])
+
+    notes = [f"This counts on {names(used)}, for which the model shows no clear trend."] if used.any() else []
+    if closed.any():
+        notes.append(f"Changes to {names(closed)} were left out, as the model shows no clear trend there.")
+    return " ".join(notes)
+
+
+def improve(problem: Problem, X: Floats) -> ResultArrays:
+    "The cheapest plan with the best level, for each of the rows `X`. The problem is from `for_improving`."
+    strict, clarity = _with_binding_trends(problem), _clarity(problem, X)
+    closed = clarity > CLEAR
+    results = _without_levers(_best, strict, X, closed)
+    valid = results.status != Status.invalid_row
+
+    def try_again(who: Flags, without: Flags, give_way: bool, for_the_goal: bool) -> None:
+        if len(people := np.flatnonzero(who)):
+            new = _without_levers(partial(_best, give_way=give_way), strict, X[people], without[people])
+            new.evaluations[:] += results.evaluations[people]
+            results.evaluations[people] = new.evaluations
+            taken = new.success if for_the_goal else np.ones(len(people), bool)
+            results.put(people[taken], new.take(taken))
+            closed[people[taken]] = without[people[taken]]
+
+    default = blank_results(X)
+    if (short := valid & ~results.success & closed.any(axis=1)).any():
+        default.put(short, solve(problem.unpaced(), X[short], explain=False))
+    needed = closed & default.acted & (default.cost <= problem.max_cost + problem.slack)[:, None]
+    unneeded = closed & ~needed
+    try_again(np.asarray(needed.any(axis=1)), unneeded, give_way=False, for_the_goal=True)
+    if problem.can_give_way and (short := valid & ~results.success).any():
+        short[short] = _without_levers(_reach_the_goal, strict, X[short], unneeded[short]).success
+        try_again(short, unneeded, give_way=True, for_the_goal=True)
+    # A search with no proof can miss the goal, and the best chance of a label needn't win the vote.
+    if (lost := needed.any(axis=1) & ~results.success & ~default.against.any(axis=1)).any():
+        default.status[:], default.enough[:], default.surcharge[:], default.bound[:] = (
+            Status.better,
+            True,
+            0,
+            0,
+        )
+        default.evaluations[:] += results.evaluations
+        results.put(lost, default.take(lost))
+        closed[lost] = unneeded[lost]
+
+    for most in (CLEAR, WEAK, UNCLEAR):
+        opened = (clarity == most).any(axis=1) | (most == CLEAR)
+        for give_way in [False] * (most != CLEAR) + [True] * problem.can_give_way:
+            unhelped = valid & ~results.acted.any(axis=1)
+            try_again(unhelped & opened, clarity > most, give_way, for_the_goal=False)
+    for i in np.flatnonzero(valid & (clarity > CLEAR).any(axis=1)).tolist():
+        noise = _note_on_noise(problem, closed[i], results.acted[i] & (clarity[i] > CLEAR))
+        results.note[i] = " ".join(filter(None, [results.note[i], noise]))
     return results
 
 # %% ../../nbs/internals/09_search/14_improvement.ipynb #e6d5d6c4
@@ -367,13 +499,15 @@ def tradeoff(problem: Problem, x: Floats, most: int) -> list[ResultArrays]:
     if not best.acted.any():
         return [best]
     start.cost[0], start.status[0] = 0, Status.already_met if start.enough[0] else Status.not_found
-    scale, tried = _Scale(problem), {0.0: start, float(best.cost[0]): best}
+    scale, tried = _Scale(_with_binding_trends(problem)), {0.0: start, float(best.cost[0]): best}
     plans, parts = [start, best], _parts(scale, best)
+    noise = (_clarity(problem, x[None]) > CLEAR) & ~best.acted
     while len(plans) < most and len(tried) < _TRIES_PER_PLAN * most:
         parts = parts[~np.isin(parts[:, 0], list(tried))]
         if (budget := _corner(scale, plans, parts) or _largest_gap(scale, tried)) is None:
             break
-        tried[budget] = improve(replace(problem, max_cost=budget), x[None])
+        plan = improve(replace(problem, max_cost=budget), x[None])
+        tried[budget] = start if (plan.acted & noise).any() else plan
         plans, parts = (
             _frontier(scale, list(tried.values()), best),
             np.vstack([parts, _parts(scale, tried[budget])]),

@@ -36,11 +36,17 @@ def _check_takes_threshold(problem: Problem) -> None:
             raise ValueError(why)
 
 
+def _is_bare_array(threshold: Any) -> bool:
+    "One number in an array with no axes."
+    return getattr(threshold, "ndim", None) == 0 and hasattr(threshold, "__len__")
+
+
 def with_threshold(problem: Problem, threshold: Any) -> Problem:
     "`problem` with the one `threshold` that the user gave, if any."
     if threshold is None:
         return problem
     _check_takes_threshold(problem)
+    threshold = threshold.item() if _is_bare_array(threshold) else threshold
     if objection := problem.goal.objection(threshold):
         raise ValueError(objection)
     return within(problem, *problem.goal.at(float(threshold)).interval)
@@ -79,7 +85,7 @@ def read_thresholds(problem: Problem, rows: Rows, threshold: Any) -> tuple[Rows,
     "The `rows`, with a fault for each that has no usable threshold; and the thresholds, with NaN for those."
     if threshold is None:
         return rows, None
-    if isinstance(threshold, str) or not hasattr(threshold, "__len__"):
+    if isinstance(threshold, str) or _is_bare_array(threshold) or not hasattr(threshold, "__len__"):
         return rows, np.full(len(rows.X), threshold_of(with_threshold(problem, threshold)))
     _check_takes_threshold(problem)
     given, goal = _by_position(threshold, rows.index), problem.goal
