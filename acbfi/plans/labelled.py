@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Flags, Floats, chunks, rows_in_budget
 from ..models.goal import Goal
+from ..models.model import Verdict
 from ..problem import Problem
 from ..search.exact.fills import Gaps, by_fills
 from ..search.results import IMPROVING, ResultArrays, Settings
@@ -116,7 +117,7 @@ def _share_that_would_do(
     tried[:, 1:, columns] = values
     X, today = (np.repeat(rows, tried.shape[1], axis=0) for rows in (X, today))
     Y, cost = problem.unpaced().apply(X, tried.reshape(X.shape))
-    score, does, progress = (each.reshape(len(A), -1) for each in problem.judge(Y, before=today))
+    score, does, progress = Verdict._make(each.reshape(len(A), -1) for each in problem.judge(Y, before=today))
     if improving:  # which promises a score
         gain = problem.goal.sign(score[:, :1]) * (score - score[:, :1])
         does = (gain >= -1e-9 * np.abs(score[:, :1])) & (progress >= progress[:, :1] - 1e-9)
