@@ -80,7 +80,8 @@ def test_mistakes():
     for model, options, match in [
         (cox, {"horizon": None}, "Give Explainer a horizon"),
         (make_pipeline(cox), {"horizon": None}, "Give Explainer a horizon"),
-        (cox, {"horizon": 15.5}, "past the model's follow-up, which ends at 15"),
+        (cox, {"horizon": 15.5}, "past the model's follow-up, whose times run from 1 to 15"),
+        (cox, {"horizon": 0.5}, "before the model's follow-up, whose times run from 1 to 15"),
         *((cox, {"horizon": odd}, "must be a time above 0") for odd in (0, -1, np.inf, np.nan, "10", True)),
         *((cox, {"desired": odd}, "an interval of chances") for odd in (0, (None, 10), (-1, None))),
         (CoxPHSurvivalAnalysis(), {}, "not fitted"),
@@ -139,6 +140,7 @@ def test_mistakes_with_lifelines():
     for model, background, options, match in [
         (cox, X, {"horizon": None}, "Give Explainer a horizon"),
         (cox, X, {"horizon": 16}, "past the model's follow-up"),
+        (cox, X, {"horizon": 0.5}, "before the model's follow-up"),
         (cox, X.assign(T=TIMES), {}, "'T', which the model predicts"),
         (cox, X[["pay", "debt"]], {}, "the background lacks.*age"),
         (lifelines.CoxPHFitter(), X, {}, "not fitted"),
@@ -156,3 +158,29 @@ def test_mistakes_with_lifelines():
     assert explainer.verify(plans).model_changed.all()
     across, data = fitted("CoxPHFitter", {}, formula="debt + I(pay - pay.mean())")
     assert "each row on its own" in repr(explain(across, data, **GOAL))
+
+
+@pytest.mark.parametrize(("short", "arguments"), [(0, {}), (1, {}), (1, SPLINES)])
+def test_a_stratum_that_was_not_followed_to_the_horizon(short, arguments):
+    data = JOBS.drop(columns="job")
+    times = np.minimum(TIMES, np.where(data.ward == short, 4, 15))
+    cox = pytest.importorskip("lifelines").CoxPHFitter(**arguments)
+    cox.fit(data.assign(T=times, E=times == TIMES), "T", "E", strata=["ward"])
+    explainer = explain(cox, data, **GOAL)
+    plans = explainer.prescribe_many(data[:8]).to_frame()
+    assert (plans.status == "invalid_row").equals(data.ward[:8] == short)
+    with pytest.raises(ValueError, match="follow-up of its stratum ends before"):
+        explainer.prescribe(data.iloc[short])
+    check_plans(explainer, fitter_is_low(cox), data[data.ward != short], people=1)
+
+
+def test_a_formula_does_not_take_a_new_label_for_an_old_one(recwarn):
+    data = JOBS.astype({"job": str})
+    cox = pytest.importorskip("lifelines").CoxPHFitter()
+    cox.fit(data.assign(T=OUTCOMES["time"], E=OUTCOMES["event"]), "T", "E", formula="pay + debt + job")
+    explainer = explain(cox, data, **GOAL)
+    recwarn.clear()
+    with pytest.raises(ValueError, match="'job' is 'Cook', which the background never had"):
+        explainer.prescribe(data[:1].assign(job="Cook"))
+    assert len(recwarn) == 1  # our own, which suggests the label that was meant
+    assert "Explainer for CoxPHFitter" in repr(explainer)

@@ -260,12 +260,18 @@ def _passes_spot_check(fast: FastCopy, features: Features, sample: Floats) -> bo
     return bool(fast.agrees(X, verdict.score).all() and not fast.contradicts(X, verdict.met).any())
 
 
+def _scored(model: Model, features: Features, sample: Floats) -> Floats:
+    "`sample`, less the rows of any stratum that wasn't followed as far as the horizon."
+    return sample[~np.isnan(judge_rows([model], features.schema, sample, final=False)[0].score)]
+
+
 def copy_of(model: Model, features: Features, sample: Floats) -> FastCopy:
     "A checked copy of `model`, or `NotCovered`. `sample` holds background rows that the model accepts."
     if model.overridden:
         raise NotCovered("one of the model's methods was replaced")
     try:
         with warnings.catch_warnings(action="ignore"):
+            sample = _scored(model, features, sample) if model.goal.horizon else sample
             fast = _build(model, features, sample)
             passes = _passes_spot_check(fast, features, sample)
     except NotCovered:
