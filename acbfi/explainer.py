@@ -399,8 +399,13 @@ class Explainer:
         """The cheapest plan with the best score, whether or not it meets the goal.
 
         "Best" is to within 0.001 of a probability, or of a numeric output's standard deviation. With
-        challengers it is the least favourable model's score, and a plan must meet any policy. Under the
-        safeguards it is the score that a plan is sure of, and no action goes against its lever's trend.
+        challengers it is the least favourable model's score, and a plan that falls short never lowers the
+        main model's. A plan must meet any policy.
+
+        Under the safeguards it is the score that a plan is sure of, and no action goes against its lever's
+        trend. Levers with a weak or unclear trend are left out, unless the goal needs those that `prescribe`
+        uses, or nothing else helps. The other safeguards give way, with `cautions`, for someone who would
+        otherwise miss the goal or get no help.
 
         Parameters
         ----------

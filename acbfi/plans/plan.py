@@ -110,8 +110,12 @@ class Plan:
         """The share of the graph's 20 versions in which the plan holds. NaN if there is no plan.
 
         It is 1 for a plan that reaches no fitted mechanism. Only a plan made under the safeguards stores it.
+        For a plan from `improve` that falls short, it is the share in which the plan helps, or NaN without
+        the safeguards.
         """
         if not np.isnan(stored := float(self._results.confidence[0])) or np.isnan(self.cost):
+            return stored
+        if self._labelled.settings.method in IMPROVING and not self.success:
             return stored
         if self._labelled.settings.safeguards or not self.actions:
             return float(self.success)
