@@ -27,7 +27,8 @@ from acbfi import Explainer, datasets
 
 data = datasets.load("diabetes")
 model = RandomForestClassifier(10, max_depth=5, random_state=0).fit(data.X, data.y)
-plans = Explainer(model, data.X, data.domain, desired=0, threshold=0.7).prescribe_many(data.X[:100])
+explainer = Explainer(model, data.X, data.paper_domain, desired=0, threshold=0.7, safeguards=False)
+plans = explainer.prescribe_many(data.X[:100])
 answers = [[plan.status, plan.actions, plan.downstream, repr(plan.cost)] for plan in plans]
 print(json.dumps(["acbfi._util.compiling" in sys.modules, answers]))
 """

@@ -44,7 +44,9 @@ def follower(graph, name, version, effects):
             share = graph.drawn_noise(np.array([version]), np.array([0]))[0, j] if version else 0.5
             quantile = was[:, 0] * share if old[name].iloc[0] == 0 else was[:, 0] + was[:, 1] * share
             return pd.Series(1 * (quantile >= now[:, 0]))
-        value = now + (old[name] - was) * mechanism.size(after) / mechanism.size(before)
+        least = 5 * mechanism.floor * np.exp(mechanism.growth(before))
+        noise = np.clip((old[name] - was) / np.maximum(mechanism.size(before), least), -3, 3)
+        value = old[name] + now - was + noise * (mechanism.size(after) - mechanism.size(before))
         for parent, effect in sorted(stated.items(), key=lambda each: isinstance(each[1], str)):
             change = (new[parent] - old[parent]).fillna(0)
             value = (
@@ -355,3 +357,30 @@ def test_the_answer_does_not_depend_on_order_or_workers():
     rows = data.X[:40]
     first, second = plain.prescribe_many(rows), shuffled.prescribe_many(rows[::-1], n_jobs=2, chunk_size=7)
     assert list(first) == list(second)[::-1]
+
+
+def test_a_range_stops_where_a_rule_fails_in_some_version():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"dose": rng.uniform(0, 10, 60).round(1)})
+    X["sbp"] = (170 - 6 * X.dose + rng.normal(0, 12, 60)).round()
+    domain = Domain([("dose", "sbp")], mutable=["dose"], rules=["sbp >= 120"])
+    explainer = Explainer(LinearRegression().fit(X, X.sbp), X, domain, desired=(None, 145))
+    plan = explainer.prescribe({"dose": 0.0, "sbp": 160.0})
+    low, high = plan.ranges["dose"]
+    assert low == plan.actions["dose"] < high
+    assert explainer.what_if(plan.row, {"dose": high}).intervals["sbp"][0] >= 120
+
+
+def test_a_spread_does_not_multiply_an_outlier():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.uniform(0, 10, 2000)})
+    scm = SCM([("a", "b")]).fit(X.assign(b=X.a * rng.normal(size=2000)))
+    assert scm.counterfactual({"a": 1.0, "b": 50.0}, {"a": 9}).b.item() < 50 + 3 * 9
+
+
+def test_a_rare_flag_shows_its_effect():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"drug": np.arange(20_000) < 20})
+    X["sbp"] = 140 - 9 * X.drug + rng.normal(size=20_000)
+    for stated in (-9, "down"):
+        assert SCM([], effects={("drug", "sbp"): stated}).fit(X).effects.effect[0] == pytest.approx(-9, abs=1)

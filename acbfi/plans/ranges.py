@@ -125,6 +125,26 @@ def _grow(
     return box
 
 
+_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)  # Of the way to a box's far ends
+
+
+def _held_in_versions(problem: Problem, x: Floats, actions: Floats, box: Box) -> Box:
+    "`box`, drawn in until its corners hold in every version of the graph, if the plan itself does."
+    boxes = np.array([[actions, actions]] * (1 + len(_SHARES)))
+    for j in np.flatnonzero(box[0] < box[1]):
+        values = np.union1d(problem.features.each[j].grid, actions[j])
+        lows, highs = actions[j] + np.outer(box[:, j] - actions[j], _SHARES)
+        boxes[1:, 0, j], boxes[1:, 1, j] = (
+            values.take(values.searchsorted(lows), mode="clip"),
+            values[values.searchsorted(highs, "right") - 1],
+        )
+    boxes[-1] = box
+    corners = list(map(corners_of, boxes))
+    A, starts = np.vstack(corners), np.cumsum([0, *map(len, corners[:-1])])
+    holds = np.logical_and.reduceat(survives_versions(problem, np.tile(x, (len(A), 1)), A), starts)
+    return boxes[holds.argmin() - 1] if holds[0] else box
+
+
 def _labels(
     checker: BoxChecker, problem: Problem, x: Floats, box: Box, unranked: list[int]
 ) -> dict[int, list[float]]:
@@ -149,6 +169,8 @@ def _ranges(
     acted = np.flatnonzero(~np.isnan(actions)).tolist()
     ranked = [j for j in acted if problem.features.each[j].ranked]
     box = _grow(checker, problem, filled, x, actions, ranked)
+    if _in_doubt(problem, actions):
+        box = _held_in_versions(problem, x, actions, box)
     labels = _labels(checker, problem, x, box, [j for j in acted if j not in ranked])
     return {j: labels.get(j, tuple(box[:, j])) for j in acted}
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from .._util.arrays import Floats
 from .custom import FittedRegressor
-from .forms import Custom, Formula, Mechanism
+from .forms import Custom, Formula, Mechanism, width_of
 from .mechanisms import ToFit
 from .propagation import Propagator
 from ..table.columns import Numbers
@@ -43,7 +43,9 @@ def _contrast(graph: Propagator, j: int, parent: int, X: Floats) -> tuple[Any, A
         half = np.inf if feature.kind == "binary" else np.ceil(half) if feature.column.whole else half
         return np.maximum(values - half, low), np.minimum(values + half, high), "unit"
     labels, counts = np.unique(values, return_counts=True)
-    if feature.kind == "category":
+    if feature.kind != "category":  # a rare label may be in none of these rows
+        labels = np.arange(width_of(feature), dtype=np.float64)
+    else:
         labels = labels[np.argsort(-counts, kind="stable")[:_MOST_LABELS]]
         means = [
             np.nanmean(_expected(graph, j, graph.mechanisms[j], X, parent, each)[:, 0]) for each in labels

@@ -157,6 +157,8 @@ def _levels(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) 
 
 # %% ../../nbs/internals/06_scm/05_intervals.ipynb #094cb58f
 _MOST_GROWTH = 700.0  # Whose exponential is still a number
+_MOST_NOISE = 3.0  # In mean sizes
+_FLOORS = 5  # The least spread that a residual is divided by
 
 
 @inner_kernel
@@ -167,11 +169,13 @@ def _curve(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) -
     factor = np.exp(_mean(graph, growth, child.last_edge, x))
     if spread < amounts:
         mean = child.intercept + _mean(graph, first, spread, x)
-        residual = (x[j] - _mean(graph, amounts, growth, x)) / factor - mean
         size = child.spread_intercept + _mean(graph, spread, amounts, x)
+        old = max(size, child.floor)
+        noise = ((x[j] - _mean(graph, amounts, growth, x)) / factor - mean) / max(size, _FLOORS * child.floor)
+        noise = min(max(noise, -_MOST_NOISE), _MOST_NOISE)
         down, up = _curved_shift(graph, spread, amounts, x, lows, highs)
-        down = residual * (max(size + down, child.floor) / max(size, child.floor) - 1)
-        up = residual * (max(size + up, child.floor) / max(size, child.floor) - 1) if residual else 0.0
+        down = noise * (max(size + down, child.floor) - old)
+        up = noise * (max(size + up, child.floor) - old) if noise else 0.0
         least, most = least + min(down, up), most + max(down, up)
     down, up = _curved_shift(graph, amounts, growth, x, lows, highs)
     low, high = x[j] + factor * least + down, x[j] + factor * most + up
