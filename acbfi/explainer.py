@@ -21,6 +21,7 @@ from .diagnosis.person import REFERENCES, Diagnosis, diagnose
 from .diagnosis.population import Population, diagnose_all
 from .domain.domain import Domain
 from .domain.lever import Lever
+from .models.adapters import Adapter
 from .models.goal import goal_of
 from .models.introspection import unwrap
 from .models.registry import NO_BACKEND, reader_of
@@ -993,9 +994,10 @@ class Explainer:
             search = (
                 f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
             )
+        note = adapter.score_note if isinstance(adapter := problem.models[0].adapter, Adapter) else ""
         return [
             f"Explainer for {name}{others}, with {levers} and {edges}.",
-            f"Goal: {goal}, in at most {actions}.",
+            f"Goal: {goal}, in at most {actions}." + f" The score is {note}." * bool(note),
             *self._further_conditions(problem),
             f"Search: {search}.",
         ]

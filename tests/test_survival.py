@@ -157,7 +157,8 @@ def test_mistakes_with_lifelines():
     check_plans(explainer, fitter_is_low(cox), people=1)
     assert explainer.verify(plans).model_changed.all()
     across, data = fitted("CoxPHFitter", {}, formula="debt + I(pay - pay.mean())")
-    assert "each row on its own" in repr(explain(across, data, **GOAL))
+    with pytest.raises(ValueError, match="reads other rows"):
+        explain(across, data, **GOAL)
 
 
 @pytest.mark.parametrize(("short", "arguments"), [(0, {}), (1, {}), (1, SPLINES)])

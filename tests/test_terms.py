@@ -245,6 +245,7 @@ def test_an_offset_is_refused_and_an_exposure_gives_a_rate(family):
         explainer(offset=np.log(years))
     assert explainer(offset=0 * years).prescribe(X.iloc[0]).score_before > 0
     rates = explainer(exposure=years)
+    assert "per unit of exposure" in repr(rates) and "exposure" not in repr(explainer())
     plan = rates.prescribe(HEAVIEST)
     assert plan.score_after == pytest.approx(rates.model.predict(plan.counterfactual, exposure=1).item())
 

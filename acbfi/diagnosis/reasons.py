@@ -190,7 +190,10 @@ def reasons_of(
     value_of = tuple(column.value for column in problem.schema.columns)
     descendants = problem.propagator.descendants
     # What the model doesn't take is no reason for its decision, though it may move what is.
-    effects = np.where(taken := problem.models[0].takes(problem.schema), main_effects, 0)
+    taken = problem.models[0].takes(problem.schema)
+    for j, inputs in list(problem.features.formulas.items())[::-1]:  # a derived column's inputs answer for it
+        taken[inputs] |= taken[j]
+    effects = np.where(taken, main_effects, 0)
     return Reasons(
         problem.features, value_of, policies, descendants, X, scores, accepted, effects, directions, taken
     )

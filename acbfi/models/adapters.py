@@ -55,6 +55,11 @@ class Adapter:
         "How to make it give probabilities, if its library has a way."
         return ""
 
+    @property
+    def score_note(self) -> str:
+        "What the explainer's summary should say that the score is, if the goal doesn't show it."
+        return ""
+
     def output(self, rows: Any) -> Any:
         "The model's numbers or probabilities for `rows`."
         return self.native(rows)
