@@ -412,7 +412,8 @@ def lifelines_cox(rng, X, y, text):
     strata = pick(rng, None, text[:1] or ["flag"])
     whole = [name for name in X.columns[X.notna().all()] if name not in (strata or ())]
     formula = " + ".join("np.sqrt(a + 1)" if name == "a" and rng.random() < 0.5 else name for name in whole)
-    formula += pick(rng, "", " + c:flag", " + a:c")
+    pair = pick(rng, [], ["c", "flag"], ["a", "c"])
+    formula += " + " + ":".join(pair) if pair and set(pair) <= {*whole, *(strata or ())} else ""
     baseline = pick(rng, {}, {}, {"baseline_estimation_method": "piecewise", "breakpoints": [4]})
     model = lifelines.CoxPHFitter(penalizer=0.05, **({} if strata else baseline))
     model.fit(X[whole + (strata or [])].assign(T=times, E=events), "T", "E", formula=formula, strata=strata)

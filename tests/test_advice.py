@@ -88,7 +88,7 @@ class Case:
         )
         return plan.cost + charged - bare + PENALTY * len(plan.actions)
 
-    def cheapest(self, row, world=None, levers=LEVERS):
+    def cheapest(self, row, world=None, levers=LEVERS, in_versions=True):
         """The least cost plus charges of each set of levers that works: in every version of the graph, if any does."""
         world = world or self.world
         options = {name: world.options(name, row[name].iloc[0]) for name in world.allowed}
@@ -100,7 +100,7 @@ class Case:
         ]
         (rows, costs), best = world.play(row, plans, self.trends(row), PENALTY), {}
         holds = sure = self.meets(rows) & np.isfinite(costs)
-        for version in world.versions(self.explainer):
+        for version in world.versions(self.explainer) if in_versions else ():
             rows, own = version.play(row, plans)
             sure = sure & self.meets(rows) & np.isfinite(own)
         for plan, cost in itertools.compress(zip(plans, costs, strict=True), sure if sure.any() else holds):
@@ -271,7 +271,7 @@ def test_hints_are_true(case):
         if plan.success:
             continue
         row, world, levers = rows.iloc[[i]], copy.deepcopy(tight), LEVERS
-        assert case.general or not case.cheapest(row, world)
+        assert case.general or not case.cheapest(row, world, in_versions=False)
         if reached := re.search(r"can bring the score to ([\d.]*\d)", plan.message):
             assert plan.score_before - 1e-3 <= float(reached[1]) <= 0.6
         if "'d' isn't excluded" in plan.message:
@@ -286,7 +286,7 @@ def test_hints_are_true(case):
         else:
             assert "A plan exists" not in plan.message
             continue
-        assert case.cheapest(row, world, levers), plan.message
+        assert case.cheapest(row, world, levers, in_versions=False), plan.message
         hinted += 1
     assert hinted
 

@@ -237,6 +237,30 @@ def labels(case):
     assert "the thing" in message.lower() and "the most" in message
 
 
+def effects(case):
+    if case.kind in ("boolean", "flag", "pair"):  # a child with two values takes only a sign
+        assert not follows(case, effects={("cause", "x"): "down"}).downstream
+    else:
+        after = follows(case, effects={("cause", "x"): 2 / 99}).downstream["x"]
+        assert after == pytest.approx(case.places[0] + 2)
+
+
+def fill(case):
+    row = case.row(0).assign(**dict.fromkeys(GROUPS.get(case.kind, ["x"]), np.nan))
+    limits = {"levers": {"x": Lever(fill=0.25)}}
+    case.model = lambda rows, model=case.model: score_or_nothing(model, rows, GROUPS.get(case.kind, ["x"]))
+    explainer = case.explainer(case.top, **({} if case.per_call else limits))
+    plan = explainer.prescribe(row, **(limits if case.per_call else {}))
+    assert plan.actions == {"x": case.levels[-1]} and plan.cost == 0.25
+
+
+def score_or_nothing(model, rows, columns):
+    scores, there = np.full(len(rows), -1.0), rows[columns].notna().all(axis=1).to_numpy()
+    if there.any():
+        scores[there] = getattr(model, "predict", model)(rows[there])
+    return scores
+
+
 def drift(case):
     explainer = case.explainer(case.top, mutable=[], drift={"x": (case.top - case.places[0])})
     assert explainer.schedule(case.row(0)).periods == 1
@@ -265,11 +289,13 @@ LEVER = {
     codes: ([], ""),
     min_change: NO_ORDER,
     per_period: NO_ORDER,
+    fill: ([], ""),
 }
 DOMAIN = {
     **dict.fromkeys([edges, immutable, indirect, mechanisms, mutable, rules, labels, untied], ([], "")),
     formulas: ([kind for kind in LABELS if kind != "boolean"], "holds labels"),
     drift: (LABELS, "can't drift"),
+    effects: ([kind for kind in LABELS if kind != "boolean"], "is a category"),
 }
 CELLS = [(setting, False, *refused) for setting, refused in (LEVER | DOMAIN).items()] + [
     (setting, True, *((list(LEVELS), "only be set in the Domain") if setting in (order, codes) else refused))

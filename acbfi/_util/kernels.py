@@ -103,7 +103,8 @@ def kernel(function: _Function, **when_cached: Any) -> _Function:
 
 
 # Its callers' cache holds its code. An entry of its own would be one more for processes to race over.
-_INNER = {"no_cpython_wrapper": True, "cache": False, **_compiler("PartCompiler")}
+# Left unsaid, `forceinline` would be inherited from a caller, and copy all that a fused kernel calls to each use of it.
+_INNER = {"no_cpython_wrapper": True, "cache": False, "forceinline": False, **_compiler("PartCompiler")}
 _VECTOR = _INNER | {"fastmath": {"reassoc", "contract"}}
 
 
@@ -114,7 +115,7 @@ def inner_kernel(function: _Function) -> _Function:
 
 def fused_kernel(function: _Function) -> _Function:
     "An inner kernel that is inlined in its callers, for one that does little more work than a call."
-    return kernel(function, **_INNER, forceinline=True)
+    return kernel(function, **_INNER | {"forceinline": True})
 
 
 # As an argument, a plain `True` would have its own copy of the kernel compiled.
