@@ -52,6 +52,13 @@ class Benchmark:
         return value
 
 
+def validity(page):
+    return {
+        "# of default plans work when carried out, at # times": page.printed("# of plans are valid, at # times"),
+        "no safeguards, # do": page.printed("no safeguards, # are"),
+    }
+
+
 def safeguards(page):
     harm = page.printed("# of actions are harmful, against # of the bare")
     fails = page.printed("# of plans fail an overshoot without saying so, against #.")
@@ -123,6 +130,7 @@ def scale(page):
 
 # For each claim, the phrases that hold its figures, and where its page gives them.
 SOURCES = {
+    "True validity": validity,
     "Safeguards": safeguards,
     "Speed": speed,
     "Models": models,
