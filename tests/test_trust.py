@@ -72,7 +72,7 @@ def test_an_attribute_earns_a_step_no_trust(name):
 
 def test_a_name_earns_a_function_or_a_link_no_trust():
     def log(cells):
-        return cells - cells.mean()
+        return (cells - 40) ** 2 / 1000
 
     class Logit(sm.families.links.Logit):
         pass

@@ -201,6 +201,10 @@ class Backend:
         "`False` if `model` is known not to be fitted."
         return True
 
+    def has_formula(self, model: Any) -> bool:
+        "Whether `model` may make its columns by a formula, which could read other rows."
+        return False
+
     def is_survival(self, model: Any) -> bool:
         "Whether `model` predicts a relative risk or a time to an event, and so needs a horizon."
         return False

@@ -385,13 +385,8 @@ _BATCH_ROUNDING = 1e-5  # Of the scores' size
 
 def _check_formula_by_row(model: Model, sample: pd.DataFrame, score: Floats) -> None:
     final = unwrap(model.estimator)[1]
-    known, library = np.flatnonzero(np.isfinite(score)), library_of(final)
-    by_formula = (
-        library == "statsmodels" and getattr(getattr(final, "model", None), "formula", None) is not None
-    )
-    if (
-        not (by_formula or library == "lifelines") or len(known) < 2
-    ):  # lifelines doesn't always say if it has one
+    known = np.flatnonzero(np.isfinite(score))
+    if not backend_of(final).has_formula(final) or len(known) < 2:
         return
     alone = np.unique(known[[0, int(score[known].argmin()), int(score[known].argmax())]])
     for places in (*alone[:, None], *np.array_split(known, 2)):

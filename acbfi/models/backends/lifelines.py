@@ -162,6 +162,9 @@ class Lifelines(Backend):
             if name in _strata(model) or any(code.startswith((f"C({name})", f"C({name},")) for code in coded)
         ]
 
+    def has_formula(self, model: Any) -> bool:
+        return True  # a fitter doesn't always say
+
     def is_survival(self, model: Any) -> bool:
         return is_kind(model, "lifelines", "BaseFitter") or hasattr(type(model), "predict")
 

@@ -278,6 +278,9 @@ class Statsmodels(Backend):
             return None
         return [names.index(name) for name in _formula_columns(model, categories=True) if name in names]
 
+    def has_formula(self, model: Any) -> bool:
+        return getattr(getattr(model, "model", None), "formula", None) is not None
+
     def is_survival(self, model: Any) -> bool:
         return is_kind(model, "statsmodels", "PHReg", "PHRegResults")
 
