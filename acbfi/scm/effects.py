@@ -61,7 +61,10 @@ def _label(feature: Feature, code: float) -> str:
 def _average_effects(graph: Propagator, j: int, parent: int, X: Floats) -> tuple[Floats, str]:
     "The effect in the fitted graph and in each other version, and what it is per."
     (start, end, per), effects = _contrast(graph, j, parent, X), {}
-    mechanisms = [graph.mechanisms[j], *graph.refits(j)]
+    fitted = graph.mechanisms[j]
+    mechanisms = (
+        [fitted, *graph.refits(j)] if parent in fitted.design.parents else [fitted]
+    )  # or it was stated
     for mechanism in dict.fromkeys(mechanisms):
         change = _expected(graph, j, mechanism, X, parent, end) - _expected(
             graph, j, mechanism, X, parent, start
