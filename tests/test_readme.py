@@ -8,7 +8,7 @@ import pytest
 
 NBS = Path(__file__).parent.parent / "nbs"
 NUMBER = r"\d(?:[\d,.]*\d)?%?"
-IN_WORDS = {"Every": "100.0%", "fourteen": "14"}
+IN_WORDS = {"Every": "100.0%"}
 
 
 def cells(page):
