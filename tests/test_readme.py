@@ -54,7 +54,9 @@ class Benchmark:
 
 def validity(page):
     return {
-        "# of default plans work when carried out, at # times": page.printed("# of plans are valid, at # times"),
+        "# of default plans work when carried out, at # times": page.printed(
+            "# of plans are valid, at # times"
+        ),
         "no safeguards, # do": page.printed("no safeguards, # are"),
     }
 
