@@ -10,7 +10,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, ClassVar, Protocol
 
@@ -219,6 +219,8 @@ class Words:
             return _UNLABELLED
         if not goal.numeric and not goal.is_probability:  # a percentage would pass for a probability
             return Label(label.name, categories=label.categories, complement=label.complement)
+        if label.complement and not goal.numeric and not label.format:  # a risk is read as a percentage
+            return replace(label, format=".0%")
         return label
 
     def outcome(self, goal: Aim, outcome: Any) -> str:
