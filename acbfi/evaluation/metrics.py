@@ -61,7 +61,7 @@ def measure(
     "The metrics of each plan, and NaN for a person who has none or needs none."
     planned = np.flatnonzero(results.success & results.acted.any(axis=1))
     plans, propagator = results.take(planned), (problem if graph else problem.without_graph()).propagator
-    _, costs = propagator.apply(plans.before, np.where(plans.acted, plans.after, np.nan), problem.schema)
+    _, costs = propagator.apply(plans.before, plans.actions, problem.schema)
     gain = (plans.score_after - plans.score_before) * problem.goal.sign(plans.score_before)
     columns = {
         "cost": plans.cost,

@@ -152,7 +152,7 @@ def with_labels(
     "Label the results that `problem` has just given. With no problem, each action starts from its row."
     left_at = before = results.before
     if problem is not None and problem.propagator.descendants[results.acted.any(axis=0)].any():
-        actions = np.where(results.acted, results.after, np.nan)
+        actions = results.actions
         left_at = np.where(results.acted, problem.propagator.left_at(before, actions, problem.schema), before)
     if problem is not None and problem.features.fillable:
         left_at = np.where(results.acted & problem.features.open_gaps(before), np.nan, left_at)

@@ -249,7 +249,7 @@ class Plan:
         return (
             with_threshold(self._problem.current(), self.threshold),
             self._results.before[0],
-            np.where(self._results.acted, self._results.after, np.nan)[0],
+            self._results.actions[0],
         )
 
     @property

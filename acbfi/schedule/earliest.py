@@ -121,7 +121,7 @@ def _dearer_plans(
 
 
 def _actions_of(results: ResultArrays) -> Floats:
-    return np.asarray(np.where(results.acted, results.after, np.nan)[0])
+    return np.asarray(results.actions[0])
 
 
 def _in_reach(timeline: Timeline, period: int, results: ResultArrays) -> bool:

@@ -268,7 +268,7 @@ def _relaxations(problem: Problem) -> list[Callable[[Problem], Problem]]:
 
 def _blame(problem: Problem, plans: ResultArrays) -> list[str]:
     "For each of these plans, what it breaks in `problem`."
-    X, A = plans.before, np.where(plans.acted, plans.after, np.nan)
+    X, A = plans.before, plans.actions
     stated, features = [each for each in problem.conditions if each.can_lift], problem.features
     names: list[list[str]] = [[] for _ in X]
     sentences: list[list[str]] = [[] for _ in X]
