@@ -1,6 +1,5 @@
 """`improve`, `tradeoff` and a threshold for each row, against the level of every allowed plan by the real model."""
 
-import itertools
 import os
 from unittest.mock import patch
 
@@ -174,22 +173,6 @@ def test_with_rules_policies_and_trends_it_equals_brute_force(family, seed):
         assert answer.success == met[chosen or 0]
 
 
-def worst_overshoots(world, row, plans, level, tolerance, only_allowed):
-    top = test_versions.TOP
-    left = world.play(row, [{"a": plan["a"]} if "a" in plan else {} for plan in plans])[0]
-    tried, owners = [], []
-    for k, plan in enumerate(plans):
-        spans = []
-        for name, value in plan.items():
-            way = np.sign(value - (left.b[k] if name == "b" else row[name].item())) * (name != "dose")
-            further = np.clip(value + way * np.arange(int(tolerance * world.scale(name)) + 1), 0, top)
-            spans.append([v for v in set(further) if v == value or not (only_allowed and v % 3)])
-        own = [dict(zip(plan, values, strict=True)) for values in itertools.product(*spans)]
-        tried, owners = tried + own, owners + [k] * len(own)
-    rows, cost = world.play(row, tried)
-    return pd.Series(np.where(np.isfinite(cost), level(rows), -np.inf)).groupby(owners).min().to_numpy()
-
-
 @pytest.mark.parametrize("seed", range(6 * SEEDS))
 def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
     rng, world, models, domain, goal, meets = test_versions.make_case(seed)
@@ -233,7 +216,7 @@ def test_with_every_safeguard_and_challengers_it_equals_brute_force(seed):
             room = 0.25 if tolerance is None else tolerance
             return (
                 np.where(np.isfinite(costs), level(pd.concat(played)).reshape(20, -1), -np.inf),  # noqa: B023
-                worst_overshoots(versions[0], row, plans, level, room, opaque),  # noqa: B023
+                test_versions.worst_overshoots(versions[0], row, plans, level, room, opaque),  # noqa: B023
             )
 
         def kept_and_given_way(in_versions, overshot):

@@ -116,7 +116,7 @@ def in_version(world, explainer, version):
     return replace(world, mechanisms=mechanisms)
 
 
-def overshoots_hold(world, row, plans, meets, tolerance, only_allowed):
+def worst_overshoots(world, row, plans, level, tolerance, only_allowed):
     left = world.play(row, [{"a": plan["a"]} if "a" in plan else {} for plan in plans])[0]
     tried, owners = [], []
     for k, plan in enumerate(plans):
@@ -128,7 +128,11 @@ def overshoots_hold(world, row, plans, meets, tolerance, only_allowed):
         own = [dict(zip(plan, values, strict=True)) for values in itertools.product(*spans)]
         tried, owners = tried + own, owners + [k] * len(own)
     rows, cost = world.play(row, tried)
-    return pd.Series(meets(rows) & np.isfinite(cost)).groupby(owners).all().to_numpy()
+    return pd.Series(np.where(np.isfinite(cost), level(rows), -np.inf)).groupby(owners).min().to_numpy()
+
+
+def overshoots_hold(world, row, plans, meets, tolerance, only_allowed):
+    return worst_overshoots(world, row, plans, meets, tolerance, only_allowed) > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
