@@ -41,5 +41,4 @@ def demo() -> str:
 # %% ../nbs/reference/05_demo.ipynb #00fc6c39
 if __name__ == "__main__":
     argparse.ArgumentParser("python -m acbfi", description=demo.__doc__).parse_args()
-    print("The first run compiles the search, which takes a little while.\n", flush=True)
     print(demo())
