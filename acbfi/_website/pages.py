@@ -81,12 +81,6 @@ def _fold(cells: list[Any]) -> None:
             imports = ""
 
 
-def _fold_imports(cells: list[Any]) -> None:
-    for cell in cells:
-        if not cell.directives_ and only_imports(cell.source):
-            cell.source = _with_options(cell.source, {"code-fold": True, "code-summary": "Imports"})
-
-
 class PageRules:
     "An nbdev processor: drops empty cells, folds exported code and describes figures."
 
@@ -104,8 +98,5 @@ class PageRules:
             drawn = any("image/png" in output.get("data", {}) for output in cell.outputs)
             if drawn and "fig-alt" not in cell.directives_ and (alt := default_alt(cell.source)):
                 cell.source = _with_options(cell.source, {"fig-alt": alt})
-        path = Path(self.nb.path_)
-        if path.match("nbs/0[1-9]_*.ipynb"):
-            _fold_imports(cells)
-        if "internals" not in path.parts[-4:]:
+        if "internals" not in Path(self.nb.path_).parts[-4:]:
             _fold(cells)
