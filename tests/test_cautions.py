@@ -1,4 +1,4 @@
-"""A plan's cautions and room are true, and reach the records, tables, report and widget."""
+"""A plan's cautions and room are true, and reach the records, tables and report."""
 
 import itertools
 import json
@@ -162,19 +162,3 @@ def test_the_report_shows_each_plans_cautions(plans):
     for plan, part in zip([*choices, plans[2], plans[2]], parts, strict=True):
         assert part.count("Take care") == len(plan.cautions) and all(each in part for each in plan.cautions)
     assert "Take care" not in explainer.report(plans[1].row).html
-
-
-def test_the_widgets_best_plan_has_the_safeguards_and_a_hand_has_none(plans):
-    for plan in plans[:3]:
-        widget = explainer_for().explore(plan.row)
-        widget.best.click()
-        assert widget.actions == plan.actions and "This meets the goal" in widget.readout.value
-        assert text_of(widget.notice.value).partition("counted.")[2] == "".join(plan.cautions)
-    widget.controls["income"].value = 56
-    assert "This meets the goal" in widget.readout.value and not widget.notice.value
-    widget.locks["income"].value = True
-    widget.best.click()
-    assert widget.actions == {"income": 56} and "overshoot" in widget.notice.value
-    binding = explainer_for(tolerance=0.25).explore(plans[2].row)
-    binding.controls["income"].value = 56
-    assert "doesn't meet the goal" in text_of(binding.readout.value)

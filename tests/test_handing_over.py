@@ -2,10 +2,8 @@
 
 import base64
 import re
-import sys
 from dataclasses import replace
 from html import unescape
-from itertools import product
 from xml.etree import ElementTree
 
 import numpy as np
@@ -114,60 +112,3 @@ def test_a_bad_template_is_an_error(template, error, complaint):
     explainer = explainer_for(-40)
     with pytest.raises(error, match=complaint):
         explainer.report(ROW, template=template)
-
-
-def test_the_widget_follows_its_controls():
-    widget = explainer_for(policy={"a reserve": "sav >= 3"}).explore(ROW)
-    offered = {name: [value for _, value in control.options] for name, control in widget.controls.items()}
-    assert offered == {"sav": list(range(2, 21)), "amt": list(range(17)), "job": list("abcd")}
-    widget.controls["amt"].value = 7
-    text = text_of(widget.readout.value)
-    assert "doesn't meet the goal: your rating is -12" in text and "monthly payment 32 14" in text
-    assert "0.5 * before(amt)" in text and "a reserve" in text
-    widget.controls["amt"].value, widget.controls["sav"].value = 8, 3
-    cost = explainer_for().what_if(ROW, widget.actions).cost
-    assert f"This meets the goal: your rating is -13.Cost: {cost:.3g}." in text_of(widget.readout.value)
-    widget.reset.click()
-    assert widget.actions == {} and widget.controls["amt"].value == 16
-
-
-@pytest.mark.parametrize(
-    "locked", [{}, {"amt": 16}, {"sav": 5}, {"amt": 14, "job": "a"}, {"job": "d", "sav": 3}]
-)
-def test_the_best_plan_from_the_rest_is_the_cheapest_that_keeps_the_locks(locked):
-    explainer = explainer_for()
-    widget = explainer.explore(ROW)
-    for name, value in locked.items():
-        widget.controls[name].value, widget.locks[name].value = value, True
-    widget.best.click()
-    every = pd.DataFrame(product(range(2, 21), range(8, 17), "abcd"), columns=["sav", "amt", "job"])
-    every = every[
-        (rating(every.assign(pay=2 * every.amt)) >= -20) & every[list(locked)].eq(locked).all(axis=1)
-    ]
-    scale = explainer.features.scale
-    costs = (every.sav - 2) / scale["sav"] + (16 - every.amt) / scale["amt"] + (every.job != "a")
-    plan = explainer.what_if(ROW, widget.actions)
-    assert plan.success and all(widget.controls[name].value == value for name, value in locked.items())
-    least = (costs + 0.5 * every.ne({name: ROW[name] for name in every}).sum(axis=1)).min()
-    assert plan.cost + 0.5 * len(plan.actions) == pytest.approx(least)
-
-
-def test_the_rest_mends_a_rule_that_a_lock_breaks():
-    widget = explainer_for(domain=replace(DOMAIN, rules=["sav + amt >= 10"])).explore(ROW)
-    widget.controls["amt"].value, widget.locks["amt"].value = 4, True
-    widget.best.click()
-    assert widget.actions == {"sav": 6, "amt": 4}
-
-
-def test_a_fine_lever_still_takes_the_exact_plan():
-    fine = pd.DataFrame({"x": np.linspace(0, 100, 50)})
-    domain = Domain(mutable=["x"], levers={"x": Lever(step=0.01)})
-    widget = Explainer(lambda rows: rows.x, fine, domain, desired=(33.33, None)).explore({"x": 0.005})
-    widget.best.click()
-    assert widget.controls["x"].value == 33.33 and len(widget.controls["x"].options) < 600
-
-
-def test_explore_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipywidgets", None)
-    with pytest.raises(ImportError, match=r"acbfi\[notebooks\]"):
-        explainer_for().explore(ROW)

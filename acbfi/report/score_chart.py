@@ -24,6 +24,7 @@ class Picture:
 
     src: str  # A data URI
     alt: str  # What it shows, in words
+    svg: str  # To go inside a page, where it has no background and takes the colour of the text
 
 
 def cut_offs(problem: Problem) -> tuple[float, float] | None:
@@ -41,7 +42,7 @@ def score_needed(problem: Problem) -> str:
 # %% ../../nbs/internals/12_report/01_score_chart.ipynb #4d68175f
 _WIDTH, _MARGIN, _ROW_HEIGHT = 420, 10, 46
 _PADDING = 0.2  # Round a numeric output's scores, as a share of their range
-_INK, _TRACK, _ENOUGH, _EDGE = "#1d2733", "#e3e6ea", "#a9dcb9", "#1c6b3a"
+_INK, _TRACK, _ENOUGH, _EDGE = "#1d2733", "#8a94a040", "#3fbf6a70", "#2a8f4f"  # All but the ink suit any page
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -53,8 +54,8 @@ def _axis(problem: Problem, scores: list[float]) -> tuple[float, float]:
     return min(marks) - padding, max(marks) + padding
 
 
-def _text(x: float, y: float, text: str, colour: str = _INK, anchor: str = "start") -> str:
-    return f'<text x="{x}" y="{y}" fill="{colour}" text-anchor="{anchor}">{escape(_NOT_XML.sub(" ", text))}</text>'
+def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" fill="currentColor" text-anchor="{anchor}">{escape(_NOT_XML.sub(" ", text))}</text>'
 
 
 def _bar(left: float, right: float, top: float, height: float, colour: str) -> str:
@@ -83,21 +84,20 @@ def score_picture(problem: Problem, scores: Mapping[str, float]) -> Picture:
                 if math.isfinite(end)
             ]
         if math.isfinite(score):
-            shapes.append(
-                f'<circle cx="{place(score):.1f}" cy="{top + 6}" r="7" fill="{_INK}" stroke="white"/>'
-            )
+            shapes.append(f'<circle cx="{place(score):.1f}" cy="{top + 6}" r="7" fill="currentColor"/>')
     height = len(scores) * _ROW_HEIGHT + 24
     if needed:
-        shapes.append(_text(right, height - 7, f"The green part is what is needed: {needed}", _EDGE, "end"))
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" height="{height}" '
-        f'font-family="sans-serif" font-size="14">{_bar(0, _WIDTH, 0, height, "white")}{"".join(shapes)}</svg>'
+        shapes.append(_text(right, height - 7, f"The green part is what is needed: {needed}", "end"))
+    frame = (
+        f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" height="{height}" '
+        'font-family="sans-serif" font-size="14"'
     )
+    drawing = "".join(shapes)
+    on_white = f'<svg {frame} color="{_INK}">{_bar(0, _WIDTH, 0, height, "white")}{drawing}</svg>'
     alt = [
         f"A chart of {words.score_name(problem.goal)}",
         *captions,
         *([f"Needed: {needed}"] if needed else []),
     ]
-    return Picture(
-        f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}", ". ".join(alt) + "."
-    )
+    src = f"data:image/svg+xml;base64,{base64.b64encode(on_white.encode()).decode()}"
+    return Picture(src, ". ".join(alt) + ".", f"<svg {frame}>{drawing}</svg>")
