@@ -42,7 +42,10 @@ def literal(value: Any, most: int = 28) -> str:
 def signed(value: float) -> str:
     "A change, to two significant digits and with its sign."
     value = round(float(value), 12)
-    return ("+" if value > 0 else "−" if value < 0 else "") + brief(abs(value), 2)
+    size = brief(abs(value), 2)
+    if size.startswith("0.0000"):  # too many zeros to count, or to fit beside an arrow
+        size = f"{abs(value):.2g}".replace("e-0", "e-").replace("-", "−")
+    return ("+" if value > 0 else "−" if value < 0 else "") + size
 
 # %% ../../nbs/internals/16_plots/01_canvas.ipynb #f7a99a22
 def expect(subject: Any, attribute: str, wanted: str) -> None:
