@@ -33,7 +33,7 @@ from .plans.verification import recheck
 from .problem import DEFAULT_TOLERANCE, Problem, build_problem
 from .provenance import Stamp
 from .report.report import Report, load_template, report_variables, schedule_text
-from .schedule.schedule import Schedule, Schedules, check_periods, schedule_of, schedules_of
+from .schedule.schedule import Schedule, Schedules, check_periods, schedules_of
 from .scm.versions import VERSIONS
 from .search.acceptance import screened
 from .search.alternatives import alternatives_for
@@ -586,7 +586,9 @@ class Explainer:
         """
         rows = read_row(self._problem.schema, row)
         problem, settings = self._problem_for_advice(rows, None, exclude, levers, threshold)
-        schedule = schedule_of(problem, rows, 0, settings, self.domain.drift, check_periods(periods))
+        schedule: Schedule = schedules_of(problem, rows, settings, self.domain.drift, check_periods(periods))[
+            0
+        ]
         if schedule.status == "invalid_row":
             raise ValueError(schedule.message)
         return schedule

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -16,6 +17,7 @@ from test_safeguards import random_trends
 from xgboost import XGBClassifier
 
 from acbfi import Domain, Explainer, Label, Lever
+from acbfi.models.model import Caller
 
 SEEDS = range(int(os.environ.get("ACBFI_SEEDS", 12)))
 PERIODS = 5
@@ -295,6 +297,34 @@ def test_no_proof_is_claimed_for_a_model_that_cant_be_read():
         {"a": 0.1, "b": 0.1}, 4
     )
     assert (schedule.status, schedule.periods) == ("found", 3) and "may exist" in schedule.message
+
+
+@pytest.mark.parametrize("own_thresholds", [False, True])
+def test_a_batch_shares_its_calls_of_the_model(own_thresholds):
+    case = Case(0)
+    domain = replace(case.explainer.domain, rules=["a + b <= 12", "b >= before(b) - 3"])
+    explainer = Explainer(case.model, case.world.X, domain, desired=1, max_levers=2)
+    rows = case.world.X[case.model.predict(case.world.X) == 0].drop_duplicates(["a", "b"]).head(30)
+    threshold = np.linspace(0.4, 0.6, len(rows)) if own_thresholds else None
+    with patch.object(Caller, "ask", autospec=True, side_effect=Caller.ask) as ask:
+        schedules = explainer.schedule_many(rows, PERIODS, threshold=threshold)
+    # For the plans, for their safeguards, and for the plans in place of those that don't keep them
+    assert 1 <= ask.call_count <= 3 and sum(each.success for each in schedules) > 15
+
+
+@pytest.mark.parametrize("seed", [1, 2, 7])
+def test_a_schedule_is_the_same_in_any_batch(seed):
+    case = Case(seed)
+    rows = case.world.X[case.model.predict(case.world.X) == 0].iloc[[0, 1, 2, 3, 4, 5, 0, 1]]
+    thresholds = np.linspace(0.4, 0.7, len(rows))  # two people come twice, with different ones
+    alone = [case.explainer.schedule(rows.iloc[[i]], PERIODS, threshold=t) for i, t in enumerate(thresholds)]
+    for order, n_jobs in ((np.arange(8), 1), (np.array([7, 3, 1, 6, 5]), 2)):
+        batch = case.explainer.schedule_many(
+            rows.iloc[order], PERIODS, threshold=thresholds[order], n_jobs=n_jobs
+        )
+        for i, schedule in zip(order, batch, strict=True):
+            assert (schedule.status, schedule.plan.actions) == (alone[i].status, alone[i].plan.actions)
+            pd.testing.assert_frame_equal(schedule.steps, alone[i].steps)
 
 
 def test_a_batch_keeps_its_index_and_its_bad_rows():
