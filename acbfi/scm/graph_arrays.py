@@ -16,7 +16,8 @@ from .._util.arrays import Flags, Floats, Ints, copied
 from .._util.kernels import compiled_if
 from ..expressions.programs import Programs, compile_terms
 from ..expressions.terms import Term, reading
-from ..models.compiled.margins import TREE_STACK, joined_trees
+from ..models.compiled.margins import joined_trees
+from ..models.compiled.walks import Walks, walks_for
 from .forms import Bend, Custom, Design, Formula, Linear, Mechanism, MultinomialLogit, Product
 from ..table.columns import Numbers
 from ..table.feature import Feature
@@ -65,10 +66,9 @@ class GraphArrays(NamedTuple):
     edges: Any
     numbers: Floats
     formulas: Programs
-    nodes: Any
+    walks: Walks  # Of the mechanisms that are trees
     roots: Ints
     scratch: Floats
-    stack: Ints
     has_edges: bool | None  # `None` if there is no mechanism
     has_curves: bool | None  # `None` if every mechanism is a line, so that the rest needn't be compiled
 
@@ -79,7 +79,7 @@ class GraphArrays(NamedTuple):
             children=copied(self.children),
             formulas=self.formulas.copy(),
             scratch=np.empty_like(self.scratch),
-            stack=np.empty_like(self.stack),
+            walks=walks_for(self.walks.nodes, len(self.roots)) if len(self.roots) else self.walks,
         )
 
 
@@ -220,6 +220,7 @@ def graph_arrays(
                         parent=len(features.each)
                     )  # one past a row: always a gap
     widest = (children["last_edge"] - children["first_edge"]).max(initial=0)
+    nodes, roots = joined_trees(tables.forests)
     return GraphArrays(
         features.limits,
         copied(children[0]),
@@ -227,9 +228,9 @@ def graph_arrays(
         np.array(tables.edges, _EDGE),
         np.array(tables.numbers, np.float64),
         compile_terms(tables.formulas),
-        *joined_trees(tables.forests),
+        walks_for(nodes, len(roots)),
+        roots.astype(np.uint32),
         np.empty((3, widest)),
-        np.empty(TREE_STACK if tables.forests else 0, np.int64),
         compiled_if(mechanisms),
         compiled_if((children["form"] > LINEAR).any()),
     )

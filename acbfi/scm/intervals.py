@@ -13,7 +13,7 @@ import numpy as np
 from .._util.arrays import Floats
 from .._util.kernels import count_upto, fused_kernel, inner_kernel
 from ..expressions.programs import run
-from ..models.compiled.margins import leaf_range
+from ..models.compiled.walks import leaf_ranges
 from acbfi.scm.graph_arrays import (
     CURVE,
     IN_PYTHON,
@@ -74,7 +74,10 @@ def _effects(edge: Any, numbers: Floats, now: float, low: float, high: float) ->
     "The least and the most effect in an edge's table, from `low` to `high`."
     if np.isnan(now):
         return 0.0, 0.0
-    first, last, stop = _effect(edge, numbers, low), _effect(edge, numbers, high), edge.table + edge.size
+    first = _effect(edge, numbers, low)
+    if low == high:
+        return first, first
+    last, stop = _effect(edge, numbers, high), edge.table + edge.size
     own = _effect(edge, numbers, now) if low < now < high else first  # a label that the table may lack
     least, most = min(first, last, own), max(first, last, own)
     for place in range(
@@ -225,9 +228,9 @@ def _trees(graph: GraphArrays, j: int, x: Floats, lows: Floats, highs: Floats) -
         column_lows[k] = edge.if_missing if unknown else low - edge.centre
         column_highs[k] = edge.if_missing if unknown else high - edge.centre
     least = most = 0.0
-    for root in graph.roots[child.start : child.start + child.count]:
-        low, high, _ = leaf_range(graph.nodes, root, column_lows, column_highs, graph.stack)
-        least, most = least + low, most + high
+    leaf_ranges(graph.walks, graph.roots[child.start : child.start + child.count], column_lows, column_highs)
+    for tree in range(child.count):
+        least, most = least + graph.walks.ranges[tree, 0], most + graph.walks.ranges[tree, 1]
     return least * child.factor, most * child.factor, False
 
 

@@ -312,7 +312,9 @@ def search_boxes(search: BoxSearch, robustness: Any, size: int) -> None:
             one_tie = violated < 0 and _has_one_signature(arrays, person, reach, boxes, axes, listed)
             if one_tie and _is_known_tie(arrays, person, search.candidates, axes, least):
                 continue
-        if fails_throughout(arrays.has_lines, arrays, person, robustness, boxes.chosen[:size], axes, box):
+        if near_may_hold and fails_throughout(
+            arrays.has_lines, arrays, person, robustness, boxes.chosen[:size], axes, box
+        ):
             continue
         if violated >= 0:
             add_split_scores(reach, boxes, axes, listed, violated)

@@ -13,12 +13,21 @@ import numpy as np
 
 from ..._util.arrays import Flags, Floats, Ints
 from ..._util.kernels import FALSE, TRUE, count_upto, inner_kernel, kernel
-from ...models.compiled.margins import TREE_STACK, leaf_range
+from ...models.compiled.margins import LEAF
+from ...models.compiled.walks import descend, leaf_ranges
 from ...problem import Problem
 from ...scm.intervals import child_range
 from ...scm.propagation import propagate_feature
 from .arrays import SearchArrays
-from .points import SURE, PersonArrays, condition_range, rate_point, set_sum
+from acbfi.search.exact.points import (
+    SURE,
+    PersonArrays,
+    condition_range,
+    rate_point,
+    row_of_focus,
+    set_focus,
+    set_sum,
+)
 from .smooth_bounds import bound_smooth
 from ...table.limits import SINGLE, WHOLE
 
@@ -37,7 +46,6 @@ class RobustnessWorkspace(NamedTuple):
     cells: Floats  # By pending cell and mover: its action's interval, or the side of a cut that a descendant is on
     first_unsure: Ints  # By pending cell: the conditions before this one surely hold in it
     point: Floats  # By mover: the actions at hand
-    stack: Ints
     ties: Floats  # The actions of each near tie that was met, and then its signature
     tie_count: Ints  # One number
     refused: Floats  # Signatures; NaN for none
@@ -47,6 +55,7 @@ class RobustnessWorkspace(NamedTuple):
         Flags  # By mover: its mechanism differs between versions of the graph in which the plan must hold
     )
     version: Ints  # One number: the version in which a plan last failed, or 0
+    outcomes: Floats  # By version and axis: where the plan at hand leads
 
 
 def robustness_workspace(arrays: SearchArrays, problem: Problem) -> RobustnessWorkspace:
@@ -61,7 +70,7 @@ def robustness_workspace(arrays: SearchArrays, problem: Problem) -> RobustnessWo
         cells=np.empty((_MOST_PENDING, count, 2)),
         first_unsure=np.zeros(_MOST_PENDING, np.int64),
         point=np.empty(count),
-        stack=np.empty(TREE_STACK, np.int64),
+        outcomes=np.empty((len(arrays.graph.versions), count)),
         ties=np.empty((MOST_TIES, count + 1)),
         tie_count=np.zeros(1, np.int64),
         refused=np.full(MOST_TIES, np.nan),
@@ -128,18 +137,29 @@ def _propagate_cell(
 
 
 @inner_kernel
-def extreme_sum(
-    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, g: int, best: bool
-) -> tuple[float, int]:
+def extreme_sum(arrays: SearchArrays, person: PersonArrays, g: int, best: bool) -> tuple[float, int]:
     "Set sum `g` to its worst or `best` case. The widest spread of any tree, and its first split in the cell, or -1."
     own, smooth, lows, highs = arrays.sums[g], arrays.smooth, person.lows, person.highs
     way = -1.0 if best else 1.0  # the best case is the worst of the sum's negative
-    total, sign, widest, split = way * own.base, way * own.sign, 0.0, -1
-    for root in arrays.roots[own.first_tree : own.last_tree]:
-        least, most, cutting = leaf_range(arrays.nodes, root, lows, highs, workspace.stack)
-        total += least if sign > 0 else -most
-        if most - least > widest:
-            widest, split = most - least, cutting
+    row, sign, ranges, widest, tree = (
+        row_of_focus(arrays, person),
+        way * own.sign,
+        person.walks.ranges,
+        0.0,
+        0,
+    )
+    settled = person.focus.settled[row, g]
+    starts = person.focus.starts[row, own.first_tree : own.first_tree + settled.open]
+    total = way * own.base + sign * settled.total
+    leaf_ranges(person.walks, starts, lows, highs)
+    for i in range(len(starts)):
+        total += ranges[i, 0] if sign > 0 else -ranges[i, 1]
+        if ranges[i, 1] - ranges[i, 0] > widest:
+            widest, tree = ranges[i, 1] - ranges[i, 0], i
+    split = -1
+    if widest > 0:
+        descend(person.walks, starts[tree : tree + 1], lows, highs)
+        split = person.walks.stops[0] if arrays.nodes[person.walks.stops[0]].feature != LEAF else -1
     if own.smooth >= 0:
         total -= bound_smooth(arrays.has_smooth, smooth, own.smooth, -sign, person.row, lows, highs)
     for j, slope in enumerate(arrays.slopes[g]):
@@ -160,7 +180,7 @@ def _worst_case(
     for c in range(workspace.first_unsure[top], len(arrays.conditions)):
         condition, own_widest, own_split = arrays.conditions[c], 0.0, -1
         for g in range(condition.first_sum, condition.last_sum):
-            spread, node = extreme_sum(arrays, person, workspace, g, FALSE)
+            spread, node = extreme_sum(arrays, person, g, FALSE)
             own_widest, own_split = (spread, node) if spread > own_widest else (own_widest, own_split)
         if person.levels[c, 1] > -np.inf and condition_range(arrays, person, c)[0] < person.levels[c, 1]:
             for g in range(condition.first_sum, condition.last_sum):  # the worst case, as if it were a point
@@ -250,7 +270,7 @@ def holds_throughout(arrays: SearchArrays, person: PersonArrays, workspace: Robu
         cells[0, m, 0], cells[0, m, 1] = (
             (workspace.box[m, 0], workspace.box[m, 1]) if acted else (-np.inf, np.inf)
         )
-    for _ in range(_MOST_CELLS):
+    for turn in range(_MOST_CELLS):
         if not pending:
             return HOLDS
         pending -= 1
@@ -260,6 +280,8 @@ def holds_throughout(arrays: SearchArrays, person: PersonArrays, workspace: Robu
         )
         if not has_points:
             continue
+        if not turn:
+            set_focus(arrays, person)
         person.state[0].work += len(arrays.roots) + len(cell)
         sure, at_worst_tied, split = _worst_case(arrays, person, workspace, pending)
         if sure and not doubtful:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import Ints
+from ..._util.arrays import Floats, Ints
 from ..._util.kernels import FALSE, TRUE, inner_kernel
 from ...scm.propagation import propagate_feature
 from .arrays import SearchArrays
 from .moves import goes_up, mover_of, value_in
-from .points import SURE, PersonArrays, condition_range, rate_point
+from .points import SURE, PersonArrays, condition_range, rate_point, set_focus
 from .robustness import RobustnessWorkspace, extreme_sum
 
 # %% ../../../nbs/internals/09_search/11_exact/08_versions.ipynb #6332bcb7
@@ -54,6 +54,38 @@ def _propagate_in(
 
 
 @inner_kernel
+def _shortfall(arrays: SearchArrays, person: PersonArrays, refused: Floats) -> tuple[int, float]:
+    "A condition that the point fails, or -1; and by how much."
+    failed, signature = rate_point(arrays, person)
+    if failed >= 0:
+        return failed, person.levels[failed, 0] - condition_range(arrays, person, failed)[1]
+    for each in refused[: len(refused) if signature != SURE else 0]:
+        if each == signature:
+            return 0, 0.0
+    return -1, 0.0
+
+
+@inner_kernel
+def _worst_version(
+    arrays: SearchArrays, person: PersonArrays, workspace: RobustnessWorkspace, axes: Any
+) -> int:
+    "Note the version whose outcome falls furthest short. A condition that it fails, or -1 if they all hold."
+    outcomes, lows, highs, failed, furthest = workspace.outcomes, person.lows, person.highs, -1, 0.0
+    for t, axis in enumerate(axes):
+        for version in range(1, len(outcomes)):
+            lows[axis.feature] = min(lows[axis.feature], outcomes[version, t])
+            highs[axis.feature] = max(highs[axis.feature], outcomes[version, t])
+    set_focus(arrays, person)
+    for version in range(1, len(outcomes)):
+        for t, axis in enumerate(axes):
+            lows[axis.feature] = highs[axis.feature] = outcomes[version, t]
+        own, short = _shortfall(arrays, person, workspace.refused)
+        if own >= 0 and (failed < 0 or short > furthest):
+            failed, furthest, workspace.version[0] = own, short, version
+    return failed
+
+
+@inner_kernel
 def fails_in_a_version(
     switch: Any,
     arrays: SearchArrays,
@@ -68,17 +100,19 @@ def fails_in_a_version(
         return -1
     if workspace is None:  # numba leaves out the rest only for a test on its own
         return -1
-    others, first = len(arrays.graph.versions) - 1, max(workspace.version[0] - 1, 0)
-    for k in range(others if _in_doubt(arrays, workspace, chosen, axes) else 0):
-        version, failed = 1 + (first + k) % others, 0
-        if _propagate_in(arrays, person, chosen, axes, box, version, TRUE):
-            failed, signature = rate_point(arrays, person)
-            for refused in workspace.refused[: len(workspace.refused) if signature != SURE else 0]:
-                failed = 0 if refused == signature else failed
+    if not _in_doubt(arrays, workspace, chosen, axes):
+        return -1
+    if workspace.version[0] and _propagate_in(arrays, person, chosen, axes, box, workspace.version[0], TRUE):
+        failed = _shortfall(arrays, person, workspace.refused)[0]
         if failed >= 0:
-            workspace.version[0] = version
             return failed
-    return -1
+    for version in range(1, len(workspace.outcomes)):
+        if not _propagate_in(arrays, person, chosen, axes, box, version, TRUE):
+            workspace.version[0] = version
+            return 0
+        for t, axis in enumerate(axes):
+            workspace.outcomes[version, t] = person.lows[axis.feature]
+    return _worst_version(arrays, person, workspace, axes)
 
 
 @inner_kernel
@@ -103,7 +137,7 @@ def fails_throughout(
     for c, condition in enumerate(arrays.conditions):
         if person.active[c]:
             for g in range(condition.first_sum, condition.last_sum):
-                extreme_sum(arrays, person, workspace, g, TRUE)
+                extreme_sum(arrays, person, g, TRUE)
             if condition_range(arrays, person, c)[1] < person.levels[c, 0]:
                 return True
     return False
