@@ -74,6 +74,8 @@ class GraphArrays(NamedTuple):
 
     def copy(self) -> "GraphArrays":
         "These arrays, with scratch space that no other thread writes to."
+        if not self.has_edges:
+            return self._replace(limits=copied(self.limits))
         return self._replace(
             limits=copied(self.limits),
             children=copied(self.children),

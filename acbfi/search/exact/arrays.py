@@ -72,7 +72,9 @@ class SearchArrays(NamedTuple):
     def copy(self) -> "SearchArrays":
         "These arrays, with scratch space that no other thread writes to."
         return self._replace(
-            smooth=self.smooth.copy(), programs=self.programs.copy(), graph=self.graph.copy()
+            smooth=self.smooth.copy() if self.has_smooth else self.smooth,
+            programs=self.programs.copy() if self.has_programs else self.programs,
+            graph=self.graph.copy(),
         )
 
 # %% ../../../nbs/internals/09_search/11_exact/02_arrays.ipynb #40d1eb61
