@@ -5,6 +5,7 @@ import json
 import pickle
 from dataclasses import replace
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -246,6 +247,27 @@ def test_version_1_stays_readable():
     assert plans[0].counterfactual.dtypes.astype(str).tolist() == dtypes
     assert read_records(FIXTURE).results.bound.tolist() == [plans[0].cost + 0.5, 0, np.inf, 0]
     assert plans[1].row["années"] is None and plans.to_frame().index.tolist() == [11, 12, 12, 14]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_release_s_domain_and_plans_still_hold(version, path):
+    "acbfi 0.1.0 and 0.2.0 wrote these files, for this town and this college."
+    town = pd.DataFrame(
+        product(range(17), [-3, 0, 3], ["day", "evening"]), columns=["study", "skill", "course"]
+    )
+    town["skill"] += 2 * town.study
+    domain = Domain.load(FIXTURE.with_name(f"college_v{version}.toml"))
+    stored = Plans.load(FIXTURE.with_name(f"college_v{version}.jsonl"))
+    assert (stored[0].actions, stored[0].downstream) == ({"study": 9}, {"skill": 21})
+    assert "from 4" in stored[0].message and reloaded(stored, path) == stored
+
+    explainer = Explainer(lambda rows: rows.study + rows.skill, town, domain, desired=(29, None))
+    checked = explainer.verify(stored)
+    assert checked.holds.to_dict() == {"Ada": True, "Ben": False, "Cy": True} == checked.held.to_dict()
+    assert not checked.mismatch.any()
+    for plan in stored:
+        again = explainer.prescribe(plan.row)
+        assert again.actions == plan.actions and again.success == plan.success
 
 
 @pytest.mark.parametrize("start, end", [("\ufeff", "\n"), ("", "\r\n"), ("\ufeff", "\r\n\r\n")])
