@@ -110,7 +110,7 @@ def test_the_widget_shows_a_lever_that_is_held():
     explainer = Explainer(lambda rows: np.minimum(rows.a - 5, rows.b - 20), X, domain, desired=(0, None))
     widget = explainer.explore({"a": 0, "b": 20})
     widget.best.click()
-    assert widget.actions == {"a": 5, "b": 20} and "holds b where it is" in widget.readout.value
+    assert widget.actions == {"a": 5, "b": 20} and "hold b at 20" in widget.readout.value
     widget.controls["a"].value = 3
     assert widget.actions == {"a": 3}
 
