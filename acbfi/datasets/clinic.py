@@ -31,7 +31,6 @@ def _risk(age: Any, male: Any, smoker: Any, bmi: Any, sbp: Any, ldl: Any) -> Any
     return expit(background + 0.7 * smoker + 0.02 * (bmi - 28) + 0.02 * (sbp - 130) + 0.3 * (ldl - 3.3))
 
 
-_YES_OR_NO = {0: "no", 1: "yes"}
 CLINIC = Equations(
     {
         "_tension": lambda rng, n: rng.gamma(9, 6, n) - 54,
@@ -69,10 +68,10 @@ CLINIC = Equations(
             Label.SCORE: Label(format=".0%", categories={0: "ten years without an event", 1: "an event"}),
             "age": Label(unit="years"),
             "male": Label("sex", categories={0: "female", 1: "male"}),
-            "smoker": Label("smoking", categories=_YES_OR_NO),
+            "smoker": Label("smoking status", categories={0: "non-smoker", 1: "smoker"}),
             "bmi": Label("BMI", format=".1f"),
-            "tablets": Label("blood pressure tablets"),
-            "statin": Label(categories=_YES_OR_NO),
+            "tablets": Label("number of blood pressure tablets"),
+            "statin": Label("statin treatment", categories={0: "none", 1: "daily"}),
             "sbp": Label("blood pressure", unit="mmHg", format=".0f"),
             "ldl": Label("LDL cholesterol", unit="mmol/L", format=".1f"),
         },

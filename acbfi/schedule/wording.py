@@ -140,7 +140,8 @@ class ScheduleWording:
             return ""
         if len(stages) == 1:
             return f" {when[stages[0]]}" if last else ""
-        if isinstance(column, Numbers) and not words.label(name).categories:
+        named = words.label(name).categories.keys() - problem.features.each[j].codes
+        if isinstance(column, Numbers) and not named:
             off_pace = np.abs(progress - np.linspace(0, progress[-1], last + 1))[~np.isnan(targets)]
             if off_pace.max() < (1 if column.whole else _EVEN * progress[-1]) and stages[-1] == last:
                 rounded = float(brief(amount := float(progress[-1]) / last, 2))
