@@ -70,7 +70,7 @@ CLINIC = Equations(
             "male": Label("sex", categories={0: "female", 1: "male"}),
             "smoker": Label("smoking status", categories={0: "non-smoker", 1: "smoker"}),
             "bmi": Label("BMI", format=".1f"),
-            "tablets": Label("number of blood pressure tablets"),
+            "tablets": Label("blood pressure tablets"),
             "statin": Label("statin treatment", categories={0: "none", 1: "daily"}),
             "sbp": Label("blood pressure", unit="mmHg", format=".0f"),
             "ldl": Label("LDL cholesterol", unit="mmol/L", format=".1f"),

@@ -107,6 +107,12 @@ class Reasons:
             (p, ~p.judge(schema, X, X).met, _policy_directions(p, self.features, X)) for p in self.policies
         ]
 
+    def _reads_as_an_amount(self, j: int, now: float) -> bool:
+        "Whether high and low mean anything to the person. They don't for a flag, or a value that is shown as a name."
+        feature = self.features.each[j]
+        is_number = self.features.words.is_amount(feature.name, self.value_of[j](now))
+        return is_number and feature.kind not in ("binary", "category")
+
     def _row(
         self, i: int, members: list[int], sign: float, code: str | None, effect: float, met: bool
     ) -> Reason:
@@ -119,7 +125,7 @@ class Reasons:
         if np.isnan(now) or now in feature.codes:
             direction, actionable = "missing", features.is_open_gap(j, now)
         else:
-            direction = _direction_label(sign if _reads_as_an_amount(features, j, now) else 0, met)
+            direction = _direction_label(sign if self._reads_as_an_amount(j, now) else 0, met)
             actionable = (
                 _may_move(features, j, now, sign) if feature.role == "lever" else bool(self.descendants[j])
             )
@@ -143,7 +149,7 @@ class Reasons:
         return rows
 
     def of_score(self, i: int, top: int) -> list[Reason]:
-        "The `top` reasons for the score of person `i`. It is no reason if only a policy stands in the sign."
+        "The `top` reasons for the score of person `i`. It is no reason if only a policy stands in the way."
         met, gains = bool(self.accepted[i]), self.main_effects[i]
         if met and any(fails[i] for _, fails, _ in self._failures):
             return []
@@ -160,6 +166,37 @@ class Reasons:
                 rows.append(self._row(i, members, self.directions[i, members[0]], code, effect, met))
         return rows
 
+    def apart(self, i: int, row: Reason) -> list[Reason]:
+        "One of `of_score`, as a row for each column that counts in it."
+        met, gains, label = bool(self.accepted[i]), self.main_effects[i], self.features.words.label
+        if row.code is None:
+            return [row]
+        pulls, noise = (-gains if met else gains).round(12), noise_level(self.scores[i], gains)
+        return [
+            self._row(i, [j], self.directions[i, j], row.code, float(gains[j]), met)
+            for j in np.argsort(-pulls, kind="stable").tolist()
+            if pulls[j] > noise and label(self.features.each[j].name).code == row.code
+        ]
+
+    def fact(self, i: int, row: Reason) -> str:
+        '"debt is $3, which is too high", for a `row` about one column.'
+        j = self.features.schema.position(row.feature)
+        if row.direction == "missing":
+            return f"{row.reason} {'is missing' if np.isnan(self.X[i, j]) else f'has no value ({row.value})'}"
+        if not self._reads_as_an_amount(j, self.X[i, j]):
+            return f"{row.reason} is given as “{row.value}”"
+        return f"{row.reason} is {row.value}" + f", which is {row.direction}" * row.direction.startswith(
+            "too"
+        )
+
+    def judgement(self, i: int, row: Reason) -> str:
+        "One of `of_score`, as a clause. Each column's value stays beside its name."
+        parts, way = self.apart(i, row), "toward" if self.accepted[i] else "against"
+        if len(parts) == 1 and row.direction.startswith("too"):
+            return self.fact(i, row)
+        subject = joined([f"{part.reason} ({part.value})" for part in parts])
+        return f"{subject} {'count' if parts[1:] else 'counts'} {way} the goal"
+
     def of(self, i: int, top: int) -> list[Reason]:
         return [*self.of_policies(i), *self.of_score(i, top)][:top]
 
@@ -168,14 +205,6 @@ def _direction_label(sign: float, met: bool) -> str:
     if met:
         return "high" if sign > 0 else "low" if sign < 0 else "favourable"
     return "too low" if sign > 0 else "too high" if sign < 0 else "unfavourable"
-
-
-def _reads_as_an_amount(features: Features, j: int, now: float) -> bool:
-    "Whether high and low mean anything to the person. They don't for a number that is shown as a name."
-    feature = features.each[j]
-    if feature.kind in ("number", "integer"):
-        return feature.column.value(now) not in (features.words.label(feature.name).categories or ())
-    return feature.kind != "binary"
 
 
 def _may_move(features: Features, j: int, now: float, sign: float) -> bool:

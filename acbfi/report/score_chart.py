@@ -87,7 +87,7 @@ def score_picture(problem: Problem, scores: Mapping[str, float]) -> Picture:
             shapes.append(f'<circle cx="{place(score):.1f}" cy="{top + 6}" r="7" fill="currentColor"/>')
     height = len(scores) * _ROW_HEIGHT + 24
     if needed:
-        shapes.append(_text(right, height - 7, f"The green part is what is needed: {needed}", "end"))
+        shapes.append(_text(right, height - 7, f"The green part is the target: {needed}", "end"))
     frame = (
         f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" height="{height}" '
         'font-family="sans-serif" font-size="14"'
@@ -97,7 +97,7 @@ def score_picture(problem: Problem, scores: Mapping[str, float]) -> Picture:
     alt = [
         f"A chart of {words.score_name(problem.goal)}",
         *captions,
-        *([f"Needed: {needed}"] if needed else []),
+        *([f"Target: {needed}"] if needed else []),
     ]
     src = f"data:image/svg+xml;base64,{base64.b64encode(on_white.encode()).decode()}"
     return Picture(src, ". ".join(alt) + ".", f"<svg {frame}>{drawing}</svg>")

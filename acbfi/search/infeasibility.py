@@ -30,6 +30,7 @@ from ..table.limits import window
 
 # %% ../../nbs/internals/09_search/07_infeasibility.ipynb #4a94f2ec
 _VALUES = 8  # Tried per lever
+_HALVINGS = 10  # Of the way to a value that a hint names
 _NOT_LIMITS = {"weight", "order", "codes", "per_period", "fill"}  # Of a lever's settings
 
 
@@ -83,6 +84,12 @@ def _past_the_limits(feature: Feature) -> Floats:
     return feature.column.nearest(values) if isinstance(feature.column, Numbers) else values
 
 
+def _with_the_excluded(problem: Problem) -> Features:
+    each = problem.features.each
+    restored = tuple(replace(f, role="lever") if j in problem.excluded else f for j, f in enumerate(each))
+    return replace(problem.features, each=restored)
+
+
 def _forbidden(problem: Problem, X: Floats) -> tuple[Ints, Floats]:
     "The levers, excluded ones among them, and values that they could take but for their limits."
     features, excluded = problem.features, np.array(problem.excluded, dtype=np.int64)
@@ -93,10 +100,7 @@ def _forbidden(problem: Problem, X: Floats) -> tuple[Ints, Floats]:
     change = values - features.without_codes(X)[:, levers, None]
     values[~(change * features.limits["direction"][levers, None] >= 0) | (change == 0)] = np.nan
     if len(excluded):
-        restored = tuple(
-            replace(f, role="lever") if j in excluded else f for j, f in enumerate(features.each)
-        )
-        allowed = _allowed(replace(features, each=restored), X, excluded)
+        allowed = _allowed(_with_the_excluded(problem), X, excluded)
         values = np.hstack([values, np.pad(allowed, ((0, 0), (0, 0), (0, 2)), constant_values=np.nan)])
     return np.array([*levers, *excluded], dtype=np.int64), values
 
@@ -136,9 +140,46 @@ def _climb(problem: Problem, X: Floats) -> list[Floats]:
     return [best, further, swapped, path[-1]]
 
 # %% ../../nbs/internals/09_search/07_infeasibility.ipynb #83ee1bc0
+def _past_a_limit(problem: Problem, x: Floats, actions: Floats) -> int:
+    "The first lever that is excluded or is set past its limits, or -1."
+    acted, objection = np.flatnonzero(~np.isnan(actions)).tolist(), problem.features.objection
+    return next((j for j in acted if j in problem.excluded or objection(j, x[j], actions[j])), -1)
+
+
+def _nearest_steps(feature: Feature, values: Floats, excluded: bool) -> Floats:
+    "Each of `values` at a step of `feature`. Only an `excluded` one keeps within its bounds."
+    if feature.step and not excluded:
+        assert isinstance(feature.column, Numbers)
+        return feature.column.nearest(np.round(np.rint(values / feature.step) * feature.step, 10))
+    steps = feature.grid if excluded or feature.listed is None else feature.listed
+    return np.asarray(steps[np.searchsorted((steps[1:] + steps[:-1]) / 2, values)])
+
+
+def _drawn_back(problem: Problem, X: Floats, A: Floats) -> Floats:
+    "The plans `A`, each breaking its limit by as little as was found to meet the goal."
+    culprits = np.array([_past_a_limit(problem, *each) for each in zip(X, A, strict=True)])
+    features, best = _with_the_excluded(problem), A.copy()
+    for j in np.unique(culprits[culprits >= 0]).tolist():
+        feature, who = features.each[j], np.flatnonzero(culprits == j)
+        own = X[who, j]
+        near, far = own, A[who, j]
+        for _ in range(_HALVINGS if feature.ranked and len(feature.grid) else 0):
+            middle, trial = (near + far) / 2, best[who]
+            trial[:, j] = values = _nearest_steps(feature, middle, j in problem.excluded)
+            nearer = ((values - own) * (best[who, j] - values) > 0) & ~np.isin(values, feature.codes)
+            holds = nearer & (np.abs(values - own) >= (feature.lever.min_change or 0))
+            if holds.any():
+                holds[holds] = assess(problem, X[who[holds]], trial[holds]).holds
+            best[who[holds]] = trial[holds]
+            enough = (values - best[who, j]) * (far - own) >= 0
+            near, far = np.where(enough, near, middle), np.where(enough, middle, far)
+    still = culprits == [_past_a_limit(problem, *each) for each in zip(X, best, strict=True)]
+    return np.where(still[:, None], best, A)
+
+
 def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
     features, acted = problem.features, np.flatnonzero(~np.isnan(actions)).tolist()
-    for j in acted:
+    if (j := _past_a_limit(problem, x, actions)) >= 0:
         feature, name = features.each[j], features.quoted_name(j)
         if j in problem.excluded:
             value = features.words.value(feature.name, feature.column.value(actions[j]), exact=True)
@@ -216,8 +257,10 @@ def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     A = np.array([*allowed, further, swapped, longer])
     assessed = assess(problem, np.tile(X, (len(A), 1)), A.reshape(-1, X.shape[1]))
     holds, advice = assessed.holds.reshape(A.shape[:2]), [""] * len(X)
-    for i in np.flatnonzero(holds.any(axis=0) & ~holds[: len(allowed)].any(axis=0)):
-        advice[i] = _advice(problem, X[i], A[holds[:, i].argmax(), i])
+    if len(hinted := np.flatnonzero(holds.any(axis=0) & ~holds[: len(allowed)].any(axis=0))):
+        plans = _drawn_back(problem, X[hinted], A[holds[:, hinted].argmax(axis=0), hinted])
+        for i, actions in zip(hinted, plans, strict=True):
+            advice[i] = _advice(problem, X[i], actions)
     stuck = np.flatnonzero(~holds[: len(allowed)].any(axis=0))
     for i, note in zip(stuck, _fill_advice(problem, X[stuck]), strict=True):
         advice[i] = " ".join(filter(None, [advice[i], note]))
