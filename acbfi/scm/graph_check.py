@@ -100,6 +100,12 @@ _MOST_STEPS, _FEWEST_PER_SIDE = 16, 2
 _CHANCE = 3  # Noise alone lets the best of n cuts explain under this times log(n) rows' worth of variance
 
 
+def _span(D: Floats) -> Floats:
+    "Orthonormal columns that span those of `D`."
+    U, sizes, _ = np.linalg.svd(D / np.maximum(np.abs(D).max(axis=0), 1e-300), full_matrices=False)
+    return np.asarray(U[:, sizes > 1e-9 * sizes[0]])
+
+
 def _smooth_basis(features: Features, X: Floats, parents: list[int]) -> Floats:
     "Orthonormal columns that span smooth functions of `parents`, as rich as the complete rows `X` allow."
     terms = [np.ones((len(X), 1)), *([design_of(features, parents, X)(X)] if parents else [])]
@@ -114,9 +120,7 @@ def _smooth_basis(features: Features, X: Floats, parents: list[int]) -> Floats:
     for more in (curves, bends):
         if _ROWS_PER_TERM * sum(block.shape[1] for block in terms + more) <= len(X):
             terms += more
-    D = np.hstack(terms)
-    U, sizes, _ = np.linalg.svd(D / np.maximum(np.abs(D).max(axis=0), 1e-300), full_matrices=False)
-    return np.asarray(U[:, sizes > 1e-9 * sizes[0]])
+    return _span(np.hstack(terms))
 
 
 class _Cuts:
@@ -258,18 +262,19 @@ def _patterns(features: Features, X: Floats, parents: list[int]) -> Iterator[tup
         yield [a, b], (own[a][:, :_CROSSED, None] * own[b][:, None, :_CROSSED]).reshape(len(X), -1)
 
 
-def _extended(U: Floats, A: Floats) -> Floats:
-    "The orthonormal `U`, and then what each column of `A` adds to it."
-    for column in A.T:
-        left = column - U @ (U.T @ column)
+def _beyond(U: Floats, A: Floats) -> Floats:
+    "Orthonormal columns for what each column of `A` adds to the orthonormal `U`, and to those before it."
+    new = A[:, :0]
+    for column, left in zip(A.T, (A - U @ (U.T @ A)).T, strict=True):
+        left = left - new @ (new.T @ left)
         if (size := np.linalg.norm(left)) > 1e-6 * np.linalg.norm(column):
-            U = np.column_stack([U, left / size])
-    return U
+            new = np.column_stack([new, left / size])
+    return new
 
 
 def _pattern_in(noise: Floats, U: Floats, A: Floats) -> tuple[float, float] | None:
     "The size and p-value of what `A` explains of `noise` beyond `U`, if there is anything to test."
-    new = _extended(U, A)[:, U.shape[1] :]
+    new = _beyond(U, A)
     if not new.size or len(U) < _ROWS_PER_TERM + 2 * (U.shape[1] + new.shape[1]):
         return None
     left, count = _residuals(U, noise), new.shape[1]
@@ -299,7 +304,7 @@ def _shape_tests(propagator: Propagator, X: Floats) -> Iterator[dict[str, Any]]:
         if len(rows) < 2 * _FOLDS or not noise.any():
             continue
         flat = np.full((len(rows), 1), len(rows) ** -0.5)
-        line = _extended(flat, design_of(features, parents, rows)(rows))
+        line = _span(np.hstack([flat, design_of(features, parents, rows)(rows)]))
         has_size = features.each[j].kind in ("number", "integer") and not len(mechanism.levels)
         sizes = _sizes(features, rows, parents, noise) if has_size else None
         for which, columns in _patterns(features, rows, mechanism.design.parents):

@@ -42,6 +42,8 @@ from acbfi.scm.regression import (
     curves,
     multinomial_logit,
     ordered_logit,
+    standardised,
+    too_wide,
     wins,
 )
 from ..table.binding import bind
@@ -136,12 +138,18 @@ _VALIDATED_ROWS = 10_000
 _SPREAD_FLOOR, _WEIGHT_FLOOR = 0.05, 0.25  # Of the spread's mean
 
 
+def _may_curve(line: Design, rows: int, form: str | None) -> bool:
+    "Whether a curve could be chosen. It needs a number to bend, and is at least as wide as the line."
+    fits = form is not None or not too_wide(line, min(rows, _VALIDATED_ROWS))
+    return form != "linear" and rows >= 2 * FOLDS and any(line.numeric) and fits
+
+
 def _chosen_curve(
     line: Design, X: Floats, y: Floats, form: str | None, rival: Floats | None = None
 ) -> Design | None:
     "The curve that beats the line, or else the residuals `rival`; or the best, if it is to be a curve anyway."
     X, y = X[:_VALIDATED_ROWS], y[:_VALIDATED_ROWS]
-    if form == "linear" or len(X) < 2 * FOLDS or not (designs := list(curves(line, X, y))):
+    if not _may_curve(line, len(X), form) or not (designs := list(curves(line, X, y))):
         return None
     if form is None and rival is None:
         rival = LeastSquares(line, X, y).held_out()
@@ -178,7 +186,7 @@ def refitted_lines(mechanism: Linear, X: Floats, y: Floats, resamples: Floats) -
     for counts in resamples:
         weights, intercept = mean.fit(counts)
         if spread is not None:
-            sizes.columns[:, -2] = np.abs(mean.residuals(weights, intercept))
+            sizes.aim_at(np.abs(mean.residuals(weights, intercept)))
             spread = Line(spread.design, *sizes.fit(counts))
         fits.append(replace(mechanism, weights=weights, intercept=intercept, spread=spread))
     return fits
@@ -221,12 +229,14 @@ def refitted_logits(
     mechanism: Linear | MultinomialLogit, X: Floats, y: Floats, resamples: Floats
 ) -> list[Linear | MultinomialLogit]:
     "`mechanism` fitted to the child's levels `y`, once for each row of counts in `resamples`."
-    D, ranks = mechanism.design(X), np.searchsorted(mechanism.levels, y)
+    design, ranks = mechanism.design, np.searchsorted(mechanism.levels, y)
+    Z, deviations = standardised(design.columns(X))
     if isinstance(mechanism, Linear):
-        fits = [ordered_logit(D, ranks, mechanism.design.column_signs, counts) for counts in resamples]
-        return [replace(mechanism, weights=weights, cuts=cuts) for weights, cuts in fits]
-    fits = [multinomial_logit(D, ranks, counts) for counts in resamples]
-    return [replace(mechanism, weights=weights, intercepts=intercepts) for weights, intercepts in fits]
+        fits = [ordered_logit(Z, ranks, design.column_signs, counts) for counts in resamples]
+        return [replace(mechanism, weights=weights / deviations, cuts=cuts) for weights, cuts in fits]
+    alike = pd.DataFrame(X[:, design.parents]).groupby(list(range(len(design.parents)))).ngroup().to_numpy()
+    fits = [multinomial_logit(Z, alike, ranks, counts) for counts in resamples]
+    return [replace(mechanism, weights=weights / deviations, intercepts=own) for weights, own in fits]
 
 
 def _fit_levels(features: Features, child: int, design: Design, X: Floats, form: str | None) -> Mechanism:
@@ -238,6 +248,8 @@ def _fit_levels(features: Features, child: int, design: Design, X: Floats, form:
     if feature.kind == "category" and len(levels) > 1:
         unfitted = MultinomialLogit(design, levels, False, NO_LEVELS, NO_LEVELS)
     (straight,) = refitted_logits(unfitted, X, y, once)
+    if not _may_curve(design, len(X), form):
+        return straight
     some, common = X[:_VALIDATED_ROWS], np.argsort(-counts, kind="stable")[:_VALIDATED_LEVELS]
     missed = (some[:, [child]] == levels) - straight.predict(features.schema, some)
     missed = missed.cumsum(axis=1) if isinstance(straight, Linear) else missed

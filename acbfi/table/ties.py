@@ -153,12 +153,18 @@ def quoted(name: Name) -> str:
     return text if text.isascii() and text.isidentifier() and not keyword.iskeyword(text) else f"`{text}`"
 
 
-def _among(feature: Feature, values: Sequence[float]) -> str:
-    labels: list[Any] = [feature.column.value(value) for value in values]
-    shown = listing([each if isinstance(each, int | float) else str(each) for each in labels], len(labels))
-    return (
-        f"{quoted(feature.name)} == {shown}" if len(labels) == 1 else f"{quoted(feature.name)} in [{shown}]"
-    )
+def _written(feature: Feature, values: Floats) -> dict[float, str]:
+    "Each of `values`, as an expression has it."
+    labels: dict[float, Any] = {value: feature.column.value(value) for value in values.tolist()}
+    return {
+        value: listing([each if isinstance(each, int | float) else str(each)])
+        for value, each in labels.items()
+    }
+
+
+def _among(feature: Feature, labels: list[str]) -> str:
+    name, shown = quoted(feature.name), ", ".join(labels)
+    return f"{name} == {shown}" if len(labels) == 1 else f"{name} in [{shown}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +173,7 @@ class Tie:
 
     columns: tuple[int, int]  # Their positions
     features: tuple[Feature, Feature]
-    barred: Floats  # A row for each pair, as it stands in the matrix
+    barred: Floats  # A row for each pair, as it stands in the matrix, in order
     values: tuple[Floats, Floats]  # All that each has in the background
     width: int  # The number of features, which the key of a cell before the plan has added
 
@@ -175,14 +181,18 @@ class Tie:
     def blocks(self) -> list[tuple[Sequence[float], Sequence[float]]]:
         "`barred` as some labels of the first feature, each with the labels of the second that they never have."
         blocks = defaultdict[tuple[float, ...], list[float]](list)
-        for value in np.unique(self.barred[:, 0]).tolist():
-            blocks[tuple(self.barred[self.barred[:, 0] == value, 1].tolist())].append(value)
+        values, starts = np.unique(self.barred[:, 0], return_index=True)
+        for value, seconds in zip(values.tolist(), np.split(self.barred[:, 1], starts[1:]), strict=True):
+            blocks[tuple(seconds.tolist())].append(value)
         return [(firsts, seconds) for seconds, firsts in blocks.items()]
 
     def rules(self) -> list[str]:
         "A rule for each block."
-        one, other = self.features
-        return [f"not ({_among(one, a)} and {_among(other, b)})" for a, b in self.blocks]
+        (one, other), (firsts, seconds) = self.features, map(_written, self.features, self.values)
+        return [
+            f"not ({_among(one, [firsts[x] for x in a])} and {_among(other, [seconds[x] for x in b])})"
+            for a, b in self.blocks
+        ]
 
     @property
     def text(self) -> str:
