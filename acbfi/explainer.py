@@ -32,7 +32,7 @@ from .plans.plan import Plan
 from .plans.verification import recheck
 from .problem import DEFAULT_TOLERANCE, Problem, build_problem
 from .provenance import Stamp
-from .report.report import Report, load_template, report_variables, schedule_text
+from .report.report import Report, advice_for_today, advice_over_time, load_template, report_variables
 from .schedule.schedule import Schedule, Schedules, check_periods, schedules_of
 from .scm.versions import VERSIONS
 from .search.acceptance import screened
@@ -817,6 +817,7 @@ class Explainer:
         levers: Mapping[Name, Lever] | None = None,
         periods: int | None = None,
         period_name: str = "period",
+        reference: str | int | None = None,
         template: str | os.PathLike[str] | None = None,
     ) -> Report:
         """One printable page for the person: the decision, the main reasons, a plan and its alternatives.
@@ -834,11 +835,13 @@ class Explainer:
         levers
             A `Lever` by name, for this call only. Settings left out keep the domain's.
         periods
-            Add a schedule of up to this many periods.
+            Schedule each plan, looking up to this many periods ahead. The quickest leads.
         period_name
-            What one period is called, such as `"month"`.
+            What one period is called, such as `"month"`. A unit of the calendar gives each plan a date.
+        reference
+            Shown under the heading, such as the person's case number.
         template
-            Your own Jinja template: its path, or its text.
+            Your own Jinja template: its text, or the path of a file, which can include others beside it.
 
         Returns
         -------
@@ -855,19 +858,20 @@ class Explainer:
         """
         page, exclude = load_template(template), as_tuple("exclude", exclude)
         plans = self.alternatives(row, threshold=threshold, exclude=exclude, levers=levers)
-        problem, timing = (
-            with_threshold(self._problem.with_schema(labelled_results(plans).schema), threshold),
-            None,
-        )
-        if periods is not None:
-            schedule = self.schedule(row, periods, threshold=threshold, exclude=exclude, levers=levers)
-            timing = schedule_text(problem, schedule, periods, period_name)
-        closest = (
-            None
-            if plans[0].success
-            else self.improve(row, threshold=threshold, exclude=exclude, levers=levers)
-        )
-        return Report(page.render(report_variables(problem, plans, timing, closest)))
+        problem = with_threshold(self._problem.with_schema(labelled_results(plans).schema), threshold)
+
+        limits: dict[str, Any] = {"threshold": threshold, "levers": levers}
+        if periods is None:
+            advice = advice_for_today(problem, plans, lambda: self.improve(row, exclude=exclude, **limits))
+        else:
+            advice = advice_over_time(
+                problem,
+                plans,
+                lambda others: self.schedule(row, periods, exclude=[*exclude, *others], **limits),
+                periods,
+                period_name,
+            )
+        return Report(page.render(report_variables(problem, plans[0], advice, reference)))
 
     def explore(
         self,

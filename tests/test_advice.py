@@ -304,11 +304,11 @@ def test_reasons_are_the_largest_main_effects(case):
         (name for name in gains if sign * gains[name] > 1e-6), key=lambda name: -sign * gains[name]
     )
     reasons, interaction = diagnosis.reasons(top=3)[: len(expected)], diagnosis.reasons(top=99)[-1]
-    assert [reason.split()[0] for reason in reasons] == expected[:3]
+    assert [reason.split()[0].lower() for reason in reasons] == expected[:3]
     for name, reason in zip(expected, reasons, strict=False):
-        assert reason.startswith(f"{name} is {row[name].iloc[0]},")
+        assert re.match(rf"{name.capitalize()} (is {row[name].iloc[0]},|\({row[name].iloc[0]}\))", reason)
         assert float(re.search(r"would be ([\d.]+)", reason)[1]) == pytest.approx(abs(gains[name]), rel=0.05)
-    assert interaction.startswith("{} and {}".format(*diagnosis.pairs.abs().stack().idxmax()))
+    assert interaction.lower().startswith("{} and {}".format(*diagnosis.pairs.abs().stack().idxmax()))
 
 
 def test_diagnose_many_equals_diagnose(case, monkeypatch):

@@ -157,7 +157,7 @@ def test_the_report_shows_each_plans_cautions(plans):
     explainer, row = explainer_for(), {"income": 45, "savings": 80}
     choices = explainer.alternatives(row)
     parts = text_of(explainer.report(row).html).split("Other ways to get there")
-    parts += text_of(explainer.report(plans[2].row, periods=3).html).split("How long it could take")
+    parts += [text_of(explainer.report(plans[2].row, periods=periods).html) for periods in (None, 3)]
     assert choices[1].cautions and "That figure is for income at 55" in parts[2]
     for plan, part in zip([*choices, plans[2], plans[2]], parts, strict=True):
         assert part.count("Take care") == len(plan.cautions) and all(each in part for each in plan.cautions)

@@ -47,7 +47,7 @@ def test_a_failed_policy_comes_first_and_a_derived_column_follows_its_inputs():
     assert declined.effects.c_g1.tolist() == pytest.approx([0, 1 / 3, 0])
     assert [reason.split()[:3] for reason in declined.reasons(2)] == [
         ["The", "policy", "'earner'"],
-        ["income", "is", "2,"],
+        ["Income", "(2)", "counts"],
     ]
     knocked_out = explainer.diagnose({"amount": 0, "income": 2, "ratio": 0})
     assert not knocked_out.met and knocked_out.reasons() == declined.reasons(1)

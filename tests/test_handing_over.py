@@ -51,7 +51,7 @@ def test_a_report_has_every_part_and_no_jargon(tmp_path):
     report = explainer.report(ROW, exclude=iter(["job"]))
     text = text_of(report.html)
     for part in (
-        "your rating is -30. It needs to be at least -20",
+        "your rating is -30. The target is at least -20",
         "Savings: $2. This is too low. (reason A01)",
         "Lower loan size from 16 to between 8 and 11",
         "move monthly payment from 32 to 22",
@@ -60,7 +60,7 @@ def test_a_report_has_every_part_and_no_jargon(tmp_path):
         assert part in text
     assert not re.search(JARGON, text) and "permanent" not in text
     assert re.findall(r'(?:src|href)="(\w+):', report.html) == ["data"] and "<script" not in report.html
-    assert "Now: -30. With the plan: -20" in re.search('alt="(.*?)"', report.html)[1]
+    assert "Now: -30. With plan 1: -20" in re.search('alt="(.*?)"', report.html)[1]
     assert "<style" not in report._repr_html_()
     report.save(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text("utf-8") == report.html
@@ -72,8 +72,11 @@ def test_reports_with_no_plan_give_no_hints():
     limits = {"exclude": ["job"], "levers": {"sav": Lever(max_change=1)}}
     assert explainer.prescribe(ROW, **limits).status == "infeasible"
     text = text_of(explainer.report(ROW, **limits).html)
-    assert "None of the changes" in text and "this check: a reserve" in text
-    assert not re.search(JARGON, text) and "17" not in text.partition("You do not")[2]
+    assert (
+        "None of the changes" in text
+        and "a reserve. Savings: $2. This check needs savings to be at least $17." in text
+    )
+    assert not re.search(JARGON, text) and "asking you to change kind of work" in text
     wide = pd.DataFrame(RNG.normal(size=(50, 4)))
     hopeless = Explainer(lambda rows: rows.sum(axis=1), wide, Domain(immutable=[]), desired=(99, None))
     assert "there may be some" in hopeless.report(wide.iloc[0]).html
@@ -82,7 +85,7 @@ def test_reports_with_no_plan_give_no_hints():
 def test_a_report_with_a_schedule():
     explainer, options = explainer_for(), {"exclude": ["amt", "job"], "period_name": "month"}
     text = text_of(explainer.report(ROW, periods=12, **options).html)
-    assert "takes 5 months" in text and "After 1 month$4" in text and "After 5 months$12" in text
+    assert "target in 5 months" in text and "After 1 month$4" in text and "After 5 months$12" in text
     assert "within 3 months" in explainer.report(ROW, periods=3, **options).html
 
 

@@ -221,9 +221,7 @@ def test_an_action_against_the_graph_keeps_its_pace():
     assert against_the_graph(readable=False).schedule({"a": 10, "b": 85}, 48).periods == 18
     own = schedule.steps.b + schedule.steps.a - 95
     assert own[0] == pytest.approx(0) and own.diff()[1:].between(0, 2).all()
-    assert (
-        "Raise b to 80 or more, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
-    )
+    assert "Raise b to 80, by about 1.9 each period (it is 85 now, and would be 45" in schedule.message
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -217,7 +217,7 @@ def test_a_schedule_waits_for_room_to_overshoot_if_it_has_the_time(opaque):
     assert (patient.status, patient.periods, patient.plan.cautions) == ("optimal", 5, [])
     assert "It could be met in 2 periods" in patient.message and "sooner" not in patient.message
     assert patient.horizons.cautions.map(len).tolist() == [0, 0, 1, 1, 1, 0]
-    assert (hurried.status, hurried.periods, hurried.plan.ranges) == ("optimal", 2, {"income": (55, 56)})
+    assert (hurried.status, hurried.periods, hurried.plan.ranges) == ("optimal", 2, {"income": (55, 55)})
     assert "overshoot" in hurried.message and "No plan gets there sooner" in hurried.message
     assert explainer.schedule({"income": 45}, 1).status == "infeasible"
     binding = Explainer(tree, RANGE, domain, desired=True, tolerance=0.25)
@@ -392,10 +392,10 @@ def test_sentences_start_from_today_and_use_the_labels():
 
     schedule = Explainer(rating, X, domain, desired=(1440, None)).schedule(X.iloc[0])
     assert schedule.plan.row["age"] == 40 and "Rating goes from 38 to 1440" in schedule.message
-    assert "Raise your savings from $0 to $400 or more, by $100 each period." in schedule.message
+    assert "Raise your savings from $0 to $400, by $100 each period." in schedule.message
     assert "Change backing from no to yes in period 4." in schedule.message
     assert "Time alone is expected to move <your> age from 38 to 40." in schedule.message
-    assert "$0 to $400 or more, by $100" in schedule.instructions[0]
+    assert "$0 to $400, by $100" in schedule.instructions[0]
     assert "<your>" not in schedule._repr_html_() and "your savings</th>" in schedule._repr_html_()
 
 

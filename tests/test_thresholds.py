@@ -140,7 +140,7 @@ def test_the_complement_reads_as_a_risk_everywhere(tmp_path):
     ]
     for text in texts:
         assert now in text and "risk" in text and f" {plan.score_before:.0%}" not in text
-    assert "It needs to be at most 10%" in texts[3] and "points lower on average" in texts[2]
+    assert "The target is at most 10%" in texts[3] and "points lower on average" in texts[2]
     assert "risk to be at most 90%" in explainer.prescribe(row, threshold=0.1).message
     assert plots.waterfall(plan).xaxis_inverted()
     with pytest.raises(ValueError, match=r"Label\.SCORE"):

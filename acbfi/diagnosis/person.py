@@ -15,7 +15,7 @@ import pandas as pd
 
 from .._util.arrays import Floats
 from .._util.checks import check_count, is_whole
-from .._util.text import Name, html, joined, sentence
+from .._util.text import Name, capitalised, html, joined, sentence
 from .effects import SCREEN_PAST, Effects, effects_of, targets, with_stratified_main_effects
 from .reasons import Reason, Reasons, helpful_directions, noise_level, reason_frame, reasons_of
 from ..domain.labels import Words
@@ -141,22 +141,13 @@ class Diagnosis:
         return f"{words.score_name(goal)} would be {words.score_change(goal, gain)} {way}"
 
     def _score_sentence(self, row: Reason) -> str:
-        judgement = f"counts {'toward' if self.met else 'against'} the goal"
-        if row.direction.startswith("too") and row.reason == self.words.name(row.feature):
-            judgement = f"is {row.direction}"
-        verb = "is" if row.reason == self.words.name(row.feature) else "are"
         code = f" (reason {row.code})" if row.code else ""
-        return (
-            f"{row.reason} {verb} {row.value}, which {judgement}: with other people's values, "
-            f"{self._would_be(row.effect)} on average{code}."
-        )
+        others = f"with other people's values, {self._would_be(row.effect)} on average"
+        return sentence(f"{self._reasons.judgement(0, row)}: {others}{code}")
 
     def _policy_sentence(self, row: Reason) -> str:
-        judgement = f", which is {row.direction}" if row.direction.startswith("too") else ""
         text = self.failed_policies[str(row.code)]
-        return (
-            f"The policy {row.code!r} isn't met: {row.reason} is {row.value}{judgement}. It requires {text}."
-        )
+        return f"The policy {row.code!r} isn't met: {self._reasons.fact(0, row)}. It requires {text}."
 
     def _interaction_sentence(self) -> list[str]:
         "A sentence on the strongest pair, if any pair interacts."
@@ -166,8 +157,8 @@ class Diagnosis:
         if abs(interaction) <= noise or self.failed_policies and self.model_accepts:
             return []
         return [
-            f"{one} and {other} {'act together' if interaction > 0 else 'overlap'}: with other people's values "
-            f"for both, {self._would_be(interaction)} than their separate effects add up to."
+            f"{capitalised(one)} and {other} {'act together' if interaction > 0 else 'overlap'}: with other "
+            f"people's values for both, {self._would_be(interaction)} than their separate effects add up to."
         ]
 
     def _parts(self) -> tuple[str, pd.DataFrame, str]:

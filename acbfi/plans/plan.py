@@ -19,9 +19,9 @@ from .._util.arrays import Floats
 from .._util.text import Name, html, joined, sentence
 from ..diagnosis.person import Diagnosis, diagnose
 from .labelled import LabelledResults
-from .ranges import Ranges, downstream_intervals, ranges_are_quick, ranges_of, score_alone
+from .ranges import InReach, Ranges, downstream_intervals, ranges_are_quick, ranges_of, score_alone
 from .records import write_records
-from .wording import PlanWording, Room, effect_phrase, room_phrase
+from .wording import PlanWording, Room, effect_phrase, room_of, room_phrase
 from ..problem import Problem
 from ..search.acceptance import assess
 from ..search.results import IMPROVING, Status
@@ -37,10 +37,13 @@ class Plan:
     raise a `RuntimeError`. For an invalid row they raise a `ValueError`.
     """
 
-    def __init__(self, labelled: LabelledResults, problem: Problem | None = None) -> None:
+    def __init__(
+        self, labelled: LabelledResults, problem: Problem | None = None, in_reach: InReach | None = None
+    ) -> None:
         self._labelled = labelled
         self._results = labelled.results
         self._problem = problem
+        self._in_reach = in_reach  # In a schedule
 
     @property
     def status(self) -> str:
@@ -262,20 +265,17 @@ class Plan:
         holds = self.success and bool(self.actions)
         if holds and self._model_changed:
             holds = assess(problem.given_way(), x[None], actions[None]).holds[0]
-        return ranges_of(problem, x, actions) if holds else Ranges({}, proved=True)
+        return ranges_of(problem, x, actions, self._in_reach) if holds else Ranges({}, proved=True)
 
     def _rooms(self) -> dict[Name, Room]:
         "The ranges, and whether each runs on to its lever's bound."
         problem, _, actions = self._with_model("ranges")
-        rooms, x = {}, self._labelled.left_at[0]
-        for (j, codes), (name, span) in zip(self._ranges.spans.items(), self.ranges.items(), strict=True):
-            grid = problem.features.each[j].grid
-            beyond = grid > max(codes) if actions[j] > x[j] else grid < min(codes)
-            rooms[name] = Room(span, actions[j] != x[j] and not beyond.any(), self._ranges.proved)
-            if np.isnan(x[j]):
-                up, down = max(codes) >= grid[-1], min(codes) <= grid[0]
-                rooms[name] = Room(span, up != down, self._ranges.proved, up)
-        return rooms
+        each, x, (spans, proved) = problem.features.each, self._labelled.left_at[0], self._ranges
+        words = PlanWording(self._labelled).words
+        return {
+            each[j].name: room_of(words, each[j], codes, x[j], actions[j], proved)
+            for j, codes in spans.items()
+        }
 
     def _known_intervals(self) -> dict[Name, Any]:
         return self.intervals if self._problem is not None and self.downstream else {}

@@ -170,10 +170,9 @@ class ScheduleWording:
         j = self.timeline.problem.schema.position(name)
         value = self.timeline.problem.schema.columns[j].value
         today, left = value(self.results.before[0, j]), value(self.plan._labelled.left_at[0, j])
-        follows, timeline = left != change.before, self.timeline
-        paced = [k for k in timeline.rate_limited if self.results.acted[-1, k]]
-        if room and change.after not in room.span and timeline.problem.propagator.reaches[j, paced].any():
-            room = None  # with less of this, the levers that it moves might not get there in time
+        follows = left != change.before
+        if today == left and change.verb in ("raise", "lower"):  # drift and the other actions cancel out
+            change, follows = change._replace(before=today, left_at=None), False
         if today == change.before and not (follows and self.last and j in self.timeline.rate_limited):
             phrase, pace = action_phrase(words, change, room), self._pace(change)
             return phrase + (
@@ -203,20 +202,35 @@ class ScheduleWording:
             phrases.append(f"no allowed plan that is as quick is cheaper{self._plan_wording.penalty_clause}")
         return [*map(sentence, phrases), *plan.cautions]
 
+    @cached_property
+    def _unpaced(self) -> ResultArrays:
+        return solve(self.timeline.problem.current(), self.results.before[-1:])
+
+    @cached_property
+    def _blocked(self) -> list[str]:
+        "The search's own notes on why some periods have no plan."
+        notes, refused = self.results.note, self.results.status == Status.invalid_row
+        return [
+            *(note for note in (NO_PATH, NO_STEPS, NO_VALUE) if note in notes.tolist()),
+            *notes[refused][:1],
+        ]
+
+    @property
+    def obstacle(self) -> str:
+        'Why there is no schedule: the "route" to each plan, the "pace", or the "goal" at any pace.'
+        if NO_PATH in self._blocked or NO_STEPS in self._blocked:
+            return "route"
+        is_paced = not self._blocked and np.isfinite(self.timeline.rates).any()
+        return "pace" if is_paced and self._unpaced.success[0] else "goal"
+
     def _why_not(self) -> list[str]:
-        timeline, results, problem = self.timeline, self.results, self.timeline.problem.current()
-        now = f"{self._plan_wording.score_is(results.score_before[0])} now"
+        now = f"{self._plan_wording.score_is(self.results.score_before[0])} now"
         sentences = [sentence(now), sentence(self._plan_wording.goal_phrase)]
-        refusals = results.note[results.status == Status.invalid_row][:1]
-        if notes := [
-            *(note for note in (NO_PATH, NO_STEPS, NO_VALUE) if note in results.note.tolist()),
-            *refusals,
-        ]:
-            return sentences + notes
-        unpaced = solve(problem, results.before[-1:])
-        if unpaced.success[0]:
-            helped = "A plan exists if the levers can move faster, so a longer schedule may help."
-            return [*sentences, helped] if np.isfinite(timeline.rates).any() else sentences
-        none = "there is no plan" if unpaced.status[0] == Status.infeasible else "no plan was found"
-        at_any_pace = [f"Even at any pace, {none} for {self.period_name} {self.last}."]
-        return sentences + (at_any_pace if np.isfinite(timeline.rates).any() else []) + [unpaced.note[0]]
+        if self._blocked:
+            return sentences + self._blocked
+        if self.obstacle == "pace":
+            return [*sentences, "A plan exists if the levers can move faster, so a longer schedule may help."]
+        if np.isfinite(self.timeline.rates).any():
+            none = "there is no plan" if self._unpaced.status[0] == Status.infeasible else "no plan was found"
+            sentences.append(f"Even at any pace, {none} for {self.period_name} {self.last}.")
+        return sentences + [self._unpaced.note[0]] * (not self._unpaced.success[0])

@@ -219,7 +219,7 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
     obstacles = in_the_way(problem, X, partial(solve, explain=False)) if with_obstacles else [""] * len(X)
     for i, x, obstacle in zip(people, X, obstacles, strict=True):
         progress = progress_note(for_person(problem, x), results.score_before[i], batch.reached[i])
-        notes = policy_note(problem, x), obstacle, progress, results.note[i], *unmovable_notes(problem, x)
+        notes = results.note[i], obstacle, *unmovable_notes(problem, x), policy_note(problem, x), progress
         results.note[i] = " ".join(filter(None, notes))
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #dbcc65c9

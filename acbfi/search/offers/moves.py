@@ -198,9 +198,8 @@ def phrase_of(features: Features, move: Move) -> str:
     if not move.is_shift and feature.bounds[0] < edge < feature.bounds[1]:
         furthest = words.value(feature.name, feature.column.value(float(f"{edge:.7g}")), exact=True)
         asides.append(f"open to those at {furthest} or {'more' if up else 'less'}")
-    is_count = bool(
-        words.label(feature.name).categories
-    )  # their names are for values, and not for differences
+    # A label's names are for values, and not for differences.
+    is_count = bool(words.label(feature.name).categories.keys() - feature.codes)
     size = in_full(move.size) if is_count else words.value(feature.name, move.size, exact=True)
     if size.endswith("%"):  # "by 3%" would read as a share of the person's own value
         size = f"{size[:-1]} {'point' if size == '1%' else 'points'}"
