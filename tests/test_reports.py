@@ -108,9 +108,8 @@ def test_every_patients_schedule_leads_with_its_date():
     seen = check_scheduled_reports(clinic, patients, 14)
     assert {(True, True, True), (False, True, True)} <= seen
     measured = ["glucose", "bloodpressure", "skinthickness", "insulin", "bmi"]
-    reasons = (
-        clinic.diagnose_many(patients[patients.insulin == 0]).reason_table(8).query("feature in @measured")
-    )
+    reasons = clinic.diagnose_many(patients[patients.insulin == 0]).reason_table(8)
+    reasons = reasons[reasons.feature.isin(measured)]
     assert len(reasons) and all(patients[name][label] for (label, _), name in reasons.feature.items())
 
 
