@@ -8,12 +8,12 @@ __all__ = ['FORMAT', 'VERSION', 'MAX_RECORD_BYTES', 'MAX_HEADER_BYTES', 'feature
 
 # %% ../../nbs/internals/10_plans/04_records.ipynb #ad2add62
 import codecs
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import compress, count, islice
+from functools import partial
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -393,21 +393,22 @@ def _stored(column: Column, values: Floats) -> list[Any]:
 
 def _changes(labelled: LabelledResults, which: Any, rows: Floats) -> list[dict[str, Any]]:
     "Each person's values in `rows`, in the cells flagged by `which`."
-    changes: list[dict[str, Any]] = [{} for _ in labelled.index]
+    changes: list[dict[str, Any]] = [{} for _ in range(len(rows))]
     for j, (key, column) in enumerate(feature_keys(labelled.schema).items()):
         people = np.flatnonzero(which[:, j])
-        for i, value in zip(people, _stored(column, rows[people, j]), strict=True):
+        for i, value in zip(people.tolist(), _stored(column, rows[people, j]), strict=True):
             changes[i][key] = value
     return changes
 
 
-def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
+def _records(labelled: LabelledResults) -> list[dict[str, Any]]:
+    "Each record, less the keys that they all share."
     results, columns = labelled.results, feature_keys(labelled.schema)
     cells = map(_stored, columns.values(), results.before.T)
     levels = [map(encode, level.tolist()) for level in index_levels(labelled.index)]
     fields = {
         "id": zip(*levels, strict=True) if isinstance(labelled.index, pd.MultiIndex) else levels[0],
-        "status": [Status(status).name for status in results.status.tolist()],
+        "status": np.array([status.name for status in Status], object)[results.status],
         "row": [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)],
         "actions": _changes(labelled, results.acted, results.after),
         "downstream": _changes(labelled, results.changed & ~results.acted, results.after),
@@ -423,24 +424,34 @@ def _records(labelled: LabelledResults) -> Iterator[dict[str, Any]]:
         ]
     if labelled.settings.method in IMPROVING:
         fields["success"] = results.success.tolist()
-    shared = shared_json(labelled.settings)
-    numbers = {
-        "threshold": labelled.thresholds.tolist(),
-        "confidence": results.confidence.tolist(),
-        "fill_share": labelled.fill_share.tolist(),
-    }
-    origins = labelled.left_at, labelled.today
-    optional = [_changes(labelled, np.abs(rows - results.before) > 0, rows) for rows in origins]
+    records = [dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
     filled = labelled.filled
-    for i, values in enumerate(zip(*fields.values(), strict=True)):
-        given = {key: cells[i] for key, cells in zip(_ORIGINS, optional, strict=True) if cells[i]}
-        own = {key: cells[i] for key, cells in numbers.items() if not math.isnan(cells[i])}
-        fills = {"filled": list(compress(columns, filled[i]))} if filled[i].any() else {}
-        yield dict(zip(fields, values, strict=True)) | fills | given | own | shared
+    for i in np.flatnonzero(filled.any(axis=1)).tolist():
+        records[i]["filled"] = list(compress(columns, filled[i]))
+    for key, rows in zip(_ORIGINS, (labelled.left_at, labelled.today), strict=True):
+        differs = np.abs(rows - results.before) > 0
+        for record, cells in (
+            zip(records, _changes(labelled, differs, rows), strict=True) if differs.any() else ()
+        ):
+            record |= {key: cells} if cells else {}
+    numbers = {
+        "threshold": labelled.thresholds,
+        "confidence": results.confidence,
+        "fill_share": labelled.fill_share,
+    }
+    for key, own in numbers.items():
+        for i in np.flatnonzero(~np.isnan(own)).tolist():
+            records[i][key] = float(own[i])
+    return records
 
 
-def _line(content: dict[str, Any], most_bytes: int) -> str:
-    line = dumps(content) + "\n"
+def _ending(shared: dict[str, Any]) -> str:
+    "How every record's line ends. That is about half of it, so it is written and read only once."
+    return f", {dumps(shared)[1:]}\n"
+
+
+def _line(content: dict[str, Any], most_bytes: int, ending: str = "}\n") -> str:
+    line = dumps(content)[:-1] + ending
     _check_line(line.encode(), most_bytes)
     return line
 
@@ -450,8 +461,9 @@ def write_records(path: str | os.PathLike[str], labelled: LabelledResults) -> No
 
     def lines() -> Iterator[str]:
         yield _line(header_json(labelled), MAX_HEADER_BYTES)
+        ending = _ending(shared_json(labelled.settings))
         for chunk in chunks(len(labelled.index), _chunk_size(labelled.schema)):
-            yield from (_line(record, MAX_RECORD_BYTES) for record in _records(labelled.take(chunk)))
+            yield from (_line(record, MAX_RECORD_BYTES, ending) for record in _records(labelled.take(chunk)))
 
     write_atomically(path, lines())
 
@@ -528,7 +540,7 @@ def _read_safeguards(records: list[Any], columns: dict[str, Column], results: Re
 
 def _results(records: list[Any], header: Header) -> ResultArrays:
     for key, shared in header.shared.items():
-        if any(record[key] != shared for record in records):
+        if [record[key] for record in records].count(shared) < len(records):
             raise ValueError(f"Its {key!r} isn't the header's. One file holds the plans of one call.")
     columns, records = feature_keys(header.schema), [header.up_to_date(record) for record in records]
     results = blank_results(_rows(records, columns))
@@ -563,9 +575,10 @@ def _thresholds(records: list[Any], header: Header) -> Floats:
 def _origins(records: list[Any], header: Header) -> Floats:
     "By key of `_ORIGINS`, record and feature: NaN where it is as in the row, and infinite for a filled gap."
     columns = feature_keys(header.schema)
-    origins = np.array(
-        [_new_values([{key: each.get(key, {})} for each in records], key, columns) for key in _ORIGINS]
-    )
+    origins = np.full((len(_ORIGINS), len(records), len(columns)), np.nan)
+    for own, key in zip(origins, _ORIGINS, strict=True):
+        given = [i for i, record in enumerate(records) if key in record]
+        own[given] = _new_values([records[i] for i in given], key, columns)
     for i, record in enumerate(records):
         for key in _field([record], "filled", list)[0] if "filled" in record else ():
             if key not in record["actions"]:
@@ -607,14 +620,19 @@ def _parse(line: bytes, most_bytes: int) -> dict[str, Any]:
     return content
 
 
-def _numbered_records(path: Any, file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:
+def _numbered_records(path: Any, file: BinaryIO, header: Header) -> Iterator[tuple[int, dict[str, Any]]]:
     "The records after the header, each with the number of its line."
-    lines = iter(lambda: file.readline(MAX_RECORD_BYTES + 1), b"")
-    for number, line in zip(count(2), lines):
-        if len(line) > MAX_RECORD_BYTES or not line.isspace():
+    with _naming_line(path, 1):
+        ending = _ending(header.shared).encode(errors="backslashreplace")
+    for number, line in enumerate(iter(partial(file.readline, MAX_RECORD_BYTES + 1), b""), 2):
+        try:
+            if len(line) <= MAX_RECORD_BYTES and line.endswith(ending):
+                yield number, _parse(line.removesuffix(ending) + b"}", MAX_RECORD_BYTES) | header.shared
+            elif len(line) > MAX_RECORD_BYTES or not line.isspace():
+                yield number, _parse(line, MAX_RECORD_BYTES)
+        except _CONTENT_ERRORS:
             with _naming_line(path, number):
-                record = _parse(line, MAX_RECORD_BYTES)
-            yield number, record
+                raise
 
 
 def _parts(records: list[Any], header: Header) -> tuple[ResultArrays, Floats, Floats, Floats, list[pd.Index]]:
@@ -646,7 +664,7 @@ def read_records(path: str | os.PathLike[str]) -> LabelledResults:
         with _naming_line(path, 1):
             first_line = file.readline(MAX_HEADER_BYTES + 1).removeprefix(codecs.BOM_UTF8)
             header = read_header(_parse(first_line, MAX_HEADER_BYTES))
-        numbered, parts, last_line = _numbered_records(path, file), [], 1
+        numbered, parts, last_line = _numbered_records(path, file, header), [], 1
         while chunk := dict(islice(numbered, _chunk_size(header.schema))):
             parts.append(_read_chunk(path, chunk, header))
             last_line = max(chunk)
