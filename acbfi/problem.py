@@ -9,7 +9,7 @@ __all__ = ['DEFAULT_TOLERANCE', 'Problem', 'build_problem']
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ from .scm.scm import SCM
 from .scm.versions import VERSIONS
 from .table.background import read_background
 from .table.binding import bind
-from .table.cost import forbidden, goes_against, trend_charges
+from .table.cost import AGAINST_TREND, forbidden, trend_charges
 from .table.features import Features
 from .table.schema import Schema, as_frame
 from .trends import Effect, Trends, average_effects, fit_trends
@@ -70,12 +70,12 @@ class Problem:
     def model_conditions(self) -> list[ModelCondition]:
         return [condition for condition in self.conditions if isinstance(condition, ModelCondition)]
 
-    @property
+    @cached_property
     def models(self) -> list[Model]:
         "The user's, then the challengers."
         return [condition.model for condition in self.model_conditions]
 
-    @property
+    @cached_property
     def copies(self) -> list[FastCopy]:
         "One for each model, or none."
         copies = [condition.copy for condition in self.model_conditions if condition.copy]
@@ -118,10 +118,8 @@ class Problem:
 
     def known(self, X: Floats) -> Flags:
         "Which rows the fast copies understand."
-        known = np.full(len(X), bool(self.copies))
-        for copy in self.copies:
-            known &= copy.knows(self.schema, X)
-        return known
+        known = [copy.knows(self.schema, X) for copy in self.copies]
+        return reduce(np.logical_and, known) if known else np.zeros(len(X), bool)
 
     def policy_failures(self, x: Floats) -> dict[str, str]:
         "The name and text of each policy that the row `x` fails."
@@ -270,18 +268,23 @@ class Problem:
         low, high = (self.model_conditions[0].original or self.goal).interval
         trends = self.trends.at(X)
         # A true value isn't chosen, so it goes against nothing.
-        trends[self.features.open_gaps(X) | self.features.stated] = 0
-        if np.isinf([low, high]).any():
-            return trends * (1 if high == np.inf else -1)
+        if self.features.fillable or self.features.stated.any():
+            trends[self.features.open_gaps(X) | self.features.stated] = 0
+        if math.isinf(low) or math.isinf(high):
+            return trends if high == math.inf else -trends
         score = self.alone().guide(X).score[:, None]
         return np.asarray(trends * (1.0 * (score < low) - (score > high)))
 
+    def left_at(self, X: Floats, A: Floats) -> Floats:
+        "Where each of the actions `A` starts from. It may be `X` itself."
+        return self.propagator.left_at(X, A, self.schema) if self.propagator.mechanisms else X
+
     def surcharges(self, X: Floats, A: Floats) -> tuple[Floats, Flags]:
         "Each plan's surcharge, and which of its actions go against their lever's trend."
-        if np.isnan(A).all() or (trends := self.trends_at(X)) is None:
+        if self.trends is None or np.isnan(A).all():
             return np.zeros(len(A)), np.zeros(A.shape, bool)
-        pushes = A - self.propagator.left_at(X, A, self.schema)
-        return trend_charges(self.lever_penalty, trends, pushes).sum(axis=1), goes_against(trends, pushes)
+        penalties = trend_charges(1, self.trends_at(X), A - self.left_at(X, A))
+        return (self.lever_penalty * penalties).sum(axis=1), penalties == AGAINST_TREND
 
     def effects(self, which: Iterable[int]) -> dict[int, Effect]:
         "The average effect of these features on the user's model."
@@ -306,11 +309,12 @@ class Problem:
 
     def given_way(self) -> "Problem":
         "This problem for someone who has no plan that keeps the safeguards."
-        if not self.can_give_way:
-            return self
-        return replace(
-            self, tolerance=0.0 if self.gives_way else self.tolerance, gives_way=False, doubts=False
-        )
+        return self._given_way if self.can_give_way else self
+
+    @cached_property
+    def _given_way(self) -> "Problem":
+        tolerance = 0.0 if self.gives_way else self.tolerance
+        return replace(self, tolerance=tolerance, gives_way=False, doubts=False)
 
     def with_schema(self, schema: Schema) -> "Problem":
         "This problem, for rows that were read with `schema`."

@@ -141,10 +141,8 @@ class ModelCondition(Condition):
     def levels(self, X: Floats) -> Floats:
         if self.copy is not None and self.own is not None:
             return np.asarray(self._own_levels[self.own.places(X)])
-        levels = np.array([(each.reject_below, each.accept_from) for each in self.requirements]).reshape(
-            -1, 2
-        )
-        return np.broadcast_to(levels, (len(X), *levels.shape))
+        levels = np.array([(each.reject_below, each.accept_from) for each in self.requirements])
+        return levels.reshape(1, -1, 2).repeat(len(X), axis=0)
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
         # A model that can be read is quick, so that a call's overhead counts for more than a wait for Ctrl-C.

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import reduce
 from itertools import compress
 from threading import Event
 from typing import Any, NamedTuple
@@ -152,7 +153,7 @@ def read_answer(model: "Model", answer: Any) -> _Answer:
     if model.output == "predict":
         hit = model.is_desired(answer)
         return _Answer(hit.astype(np.float64), np.where(hit, 0.5, -0.5), hit)
-    answer, desired = answer.astype(np.float64), list(model.labels)
+    answer, desired = answer.astype(np.float64, order="F"), model.labels
     if answer.ndim == 1 and model.output == "predict_proba":
         raise ValueError(
             "predict_proba gave one number per row. Wrap it in a function, with desired=(low, high)."
@@ -161,12 +162,14 @@ def read_answer(model: "Model", answer: Any) -> _Answer:
         answer = np.column_stack([np.zeros(len(answer)), answer])
     elif model.squashed and model.output == "predict_proba":
         answer = answer / 2  # the columns are 1 - m and m, so the lead is the distance of m from 0.5
-    best = answer[:, desired].max(axis=1)
-    lead = best - np.delete(answer, desired, axis=1).max(axis=1, initial=-np.inf)
+    # Column by column, since NumPy is slow to reduce along a short axis.
+    ours = [answer[:, k] for k in desired]
+    others = [answer[:, k] for k in range(answer.shape[1]) if k not in desired] or [np.float64(-np.inf)]
+    lead = reduce(np.maximum, ours) - reduce(np.maximum, others)
     likeliest = lead > 0
     if (tied := lead == 0).any():
         likeliest[tied] = np.isin(answer[tied].argmax(axis=1), desired)
-    return _Answer(expit(lead) if model.squashed else answer[:, desired].sum(axis=1), lead, likeliest)
+    return _Answer(expit(lead) if model.squashed else reduce(np.add, ours), lead, likeliest)
 
 # %% ../../nbs/internals/05_models/04_model.ipynb #7ed53a97
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -222,13 +225,14 @@ class Model(Caller):
     def judge(self, frame: pd.DataFrame, final: bool = True) -> Verdict:
         "Score `frame` and say which rows meet the goal."
         score, lead, met = read_answer(self, self.ask(self.output, frame))
-        verdict = self.rate(score)
-        if self.by_label:
+        if not self.by_label:
+            verdict = self.rate(score)
+        else:
             if self.output != "predict" and not (self.argmax_guaranteed if final else self.argmax_observed):
                 met = self.is_desired(self.predict(frame))
             elif final and (close := np.abs(lead) < self.tie_tolerance).any():
                 met[close] = self.is_desired(self.predict(take_rows(frame, np.flatnonzero(close))))
-            verdict = verdict._replace(met=met & ~np.isnan(score))
+            verdict = Verdict(score, met & ~np.isnan(score), np.fmax(score, LEAST_PROGRESS))
         if final and self.unsteady is not None and len(frame) > 1:
             close = (np.abs(lead) < NEAR_TIE) & self.by_label
             for low, high in self.unsteady:
@@ -358,7 +362,7 @@ def judge_rows(
 
 def any_refused(verdicts: Sequence[Verdict]) -> Flags:
     "The rows that some model couldn't score."
-    return np.asarray(np.isnan([verdict.score for verdict in verdicts]).any(axis=0))
+    return np.asarray(reduce(np.logical_or, [np.isnan(verdict.score) for verdict in verdicts]))
 
 
 def why_refused(models: Sequence[Model], schema: Schema, background: Schema, x: Floats) -> str:

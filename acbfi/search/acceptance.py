@@ -8,7 +8,7 @@ __all__ = ['Assessment', 'assess', 'flag_safeguards', 'record_actions', 'accept_
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #c0bc1183
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from acbfi.search.robustness import (
     all_overshoots_tried,
     confidence_of,
     prove_overshoots,
+    remember_refused,
     rows_in_versions,
+    ties_in_versions,
     try_overshoots,
 )
 from .stated_values import with_named_values
@@ -30,6 +32,15 @@ from .thresholds import for_person
 from ..table.schema import Rows
 
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #3731c4c9
+class _Refusals(NamedTuple):
+    "The overshoots and the versions that the real model refused, each with the row of its plan."
+
+    overshot: Ints
+    signatures: Floats  # NaN unless the overshoot is a near tie
+    varied: Ints
+    rows: Floats  # What the plan leads to in that version
+
+
 @dataclass(frozen=True, eq=False)
 class Assessment:
     "What comes of some actions, one row each."
@@ -41,14 +52,9 @@ class Assessment:
     cost: Floats  # Infinite if the actions aren't allowed together
     verdicts: list[Verdict]  # One for each of the problem's aims
     forgives: Flags  # It is allowed, meets the goal, and still does when overshot within the tolerance
-    refused_ties: dict[int, Floats]  # By row: the near ties among its overshoots that the real model refused
-    confidence: (
-        Floats  # The share of the graph's versions in which it holds; NaN if the problem has no doubts
-    )
-
-    @cached_property
-    def holds(self) -> Flags:
-        return np.asarray(self.forgives & ~(self.confidence < 1))
+    holds: Flags  # And does so in every version of the graph
+    confidence: Floats  # The share of those in which it holds; NaN if the problem has no doubts
+    refusals: _Refusals | None = None
 
     @property
     def score(self) -> Floats:
@@ -102,33 +108,39 @@ class Assessment:
         return f"It holds as it is, but not if it is overshot by up to {self.problem.tolerance:g} scales."
 
 
-def assess(problem: Problem, X: Floats, A: Floats) -> Assessment:
-    "Take the actions `A` from the rows `X`, and ask every condition."
-    Y, cost = problem.apply(X, A)
+def assess(problem: Problem, X: Floats, A: Floats, provable: bool = False) -> Assessment:
+    "Take the actions `A` from the rows `X`, and ask every condition. The caller may know that all are `provable`."
+    n, (Y, cost), confidence = len(X), problem.apply(X, A), np.full(len(X), np.nan)
     if not problem.robust:
-        verdicts, unasked = problem.verdicts(Y, before=X), np.full(len(X), np.nan)
-        return Assessment(
-            problem, X, A, Y, cost, verdicts, together(verdicts).met & np.isfinite(cost), {}, unasked
-        )
-
-    plans = np.flatnonzero(np.isfinite(cost) & ~np.isnan(A).all(axis=1) & bool(problem.tolerance))
-    provable = problem.provable(X[plans])
-    proved, others = plans[provable], plans[~provable]
+        verdicts = problem.verdicts(Y, before=X)
+        holds = together(verdicts).met & np.isfinite(cost)
+        return Assessment(problem, X, A, Y, cost, verdicts, holds, holds, confidence)
+    plans = (np.isfinite(cost) & ~np.isnan(A).all(axis=1) & bool(problem.tolerance)).nonzero()[0]
+    proved, others = plans, plans[:0]
+    if not provable:
+        known = problem.provable(X[plans])
+        proved, others = plans[known], plans[~known]
     proof = prove_overshoots(problem, X[proved], A[proved])
     owner = proved[proof.owner]
     overshot, extra_cost = problem.unpaced().apply(X[owner], proof.points)
     doubted, varied, allowed = rows_in_versions(problem, X, A)
-    verdicts = problem.verdicts(np.vstack([Y, overshot, varied]), before=np.vstack([X, X[owner], X[doubted]]))
+    before = problem.rows_before(X, np.concatenate([np.arange(n), owner, doubted]))
+    verdicts = problem.verdicts(np.concatenate([Y, overshot, varied]), before=before)
     met = together(verdicts).met & np.concatenate([np.isfinite(cost), np.isfinite(extra_cost), allowed])
-    holds, confirmed, in_version = np.split(met, [len(X), len(X) + len(owner)])
-    confidence = confidence_of(holds, doubted, in_version) if problem.doubts else np.full(len(X), np.nan)
-    refused = ~confirmed & holds[owner] & ~np.isnan(proof.signatures)
-    refused_ties = {i: proof.signatures[refused & (owner == i)] for i in set(owner[refused].tolist())}
-    holds[proved[~proof.survives]] = holds[owner[~confirmed]] = False
-    if len(others := others[holds[others]]):
-        holds[others] = try_overshoots(problem, X[others], A[others])
-    verdicts = [Verdict._make(column[: len(X)] for column in verdict) for verdict in verdicts]
-    return Assessment(problem, X, A, Y, cost, verdicts, holds, refused_ties, confidence)
+    forgives, confirmed, in_version = met[:n], met[n : n + len(owner)], met[n + len(owner) :]
+    if problem.doubts:
+        confidence = confidence_of(forgives, doubted, in_version)
+    refusals = None
+    if not met[n:].all():
+        fails, differs = ~confirmed & forgives[owner], allowed & ~in_version
+        refusals = _Refusals(owner[fails], proof.signatures[fails], doubted[differs], varied[differs])
+        forgives[refusals.overshot] = False
+    forgives[proved] &= proof.survives
+    if len(others) and len(others := others[forgives[others]]):
+        forgives[others] = try_overshoots(problem, X[others], A[others])
+    verdicts = [Verdict(score[:n], meets[:n], progress[:n]) for score, meets, progress in verdicts]
+    holds = forgives & ~(confidence < 1)
+    return Assessment(problem, X, A, Y, cost, verdicts, forgives, holds, confidence, refusals)
 
 
 def flag_safeguards(problem: Problem, results: ResultArrays) -> None:
@@ -140,28 +152,12 @@ def flag_safeguards(problem: Problem, results: ResultArrays) -> None:
         results.status[people[assessed.holds & ~all_overshoots_tried(problem, X, A)]] = Status.found
 
 # %% ../../nbs/internals/09_search/04_acceptance.ipynb #2fc69ff1
-def _assess_with_people(
-    problem: Problem, X: Floats, who: Ints, actions: Floats
-) -> tuple[ResultArrays, Assessment]:
-    "The results of doing nothing, and an assessment of that followed by the candidates."
-    n, results = len(X), blank_results(X)
-    assessed = assess(problem, np.vstack([X, X[who]]), np.vstack([np.full(X.shape, np.nan), actions]))
-    met = assessed.holds[:n]
-    results.score_before[:] = results.score_after[:] = assessed.score[:n]
-    results.evaluations[:] = np.bincount(who, minlength=n)
-    results.status[met], results.cost[met] = Status.already_met, 0
-    for i in np.flatnonzero(assessed.refused[:n]).tolist():
-        results.status[i], results.note[i] = Status.invalid_row, assessed.why_refused(i)
-    return results, assessed
-
-
 def record_actions(results: ResultArrays, people: Ints, assessed: Assessment, chosen: Ints) -> None:
-    results.after[people], results.acted[people] = assessed.after[chosen], ~np.isnan(assessed.actions[chosen])
+    problem, actions = assessed.problem, assessed.actions[chosen]
+    results.after[people], results.acted[people] = assessed.after[chosen], ~np.isnan(actions)
     results.cost[people], results.score_after[people] = assessed.cost[chosen], assessed.score[chosen]
     results.confidence[people] = assessed.confidence[chosen]
-    results.surcharge[people], results.against[people] = assessed.problem.surcharges(
-        assessed.before[chosen], assessed.actions[chosen]
-    )
+    results.surcharge[people], results.against[people] = problem.surcharges(assessed.before[chosen], actions)
 
 
 def _name_stated_values(problem: Problem, results: ResultArrays) -> None:
@@ -176,33 +172,61 @@ def _name_stated_values(problem: Problem, results: ResultArrays) -> None:
         record_actions(results, people[named.holds], named, np.flatnonzero(named.holds))
 
 
+def _note_refused_ties(assessed: Assessment, owner: Ints, doubtful: Flags, refused: Floats) -> None:
+    "Add to `refused` the near ties that the real model refused, for the `doubtful` people. Each row has its `owner`."
+    if assessed.refusals is None:
+        return
+    plans, signatures, varied, rows = assessed.refusals
+    if (theirs := doubtful[owner[varied]]).any():
+        varied = varied[theirs]
+        more = ties_in_versions(
+            assessed.problem, assessed.before[varied], assessed.actions[varied], rows[theirs]
+        )
+        plans, signatures = np.append(plans, varied), np.append(signatures, more)
+    people = np.where(np.isnan(signatures), -1, owner[plans])
+    for i in set(people.tolist()) - {-1}:
+        remember_refused(refused[i], signatures[people == i])
+
+
 def accept_first(
     problem: Problem,
     X: Floats,
     who: Ints | None = None,  # Whose each candidate is, in order
     actions: Floats | None = None,
-    check_copies: bool = False,
+    check_copies: bool = False,  # The candidates are the exact search's
+    refused: Floats
+    | None = None,  # By person: gains the near ties among overshoots and versions that are refused
 ) -> tuple[ResultArrays, Flags]:
     "Each person's first candidate that holds, and whether all of theirs were scored as expected."
     who, actions = (np.empty(0, np.int64), X[:0]) if who is None or actions is None else (who, actions)
-    results, assessed = _assess_with_people(problem, X, who, actions)
-    holding = np.flatnonzero(assessed.holds[len(X) :] & (results.status[who] == Status.not_found))
-    people, first = np.unique(who[holding], return_index=True)
-    record_actions(results, people, assessed, len(X) + holding[first])
-    results.status[people] = Status.found
+    n, results = len(X), blank_results(X)
+    owner, A = np.concatenate([np.arange(n), who]), np.concatenate([np.full(X.shape, np.nan), actions])
+    assessed = assess(problem, X[owner], A, provable=check_copies)
+    holds, unscored = assessed.holds, assessed.refused
+    results.score_before[:] = results.score_after[:] = assessed.score[:n]
+    results.evaluations[:] = np.bincount(who, minlength=n)
+    if len(met := holds[:n].nonzero()[0]):
+        results.status[met], results.cost[met] = Status.already_met, 0
+    for i in unscored[:n].nonzero()[0].tolist():
+        results.status[i], results.note[i] = Status.invalid_row, assessed.why_refused(i)
+
+    holding, first = (holds & ~(holds | unscored)[owner]).nonzero()[0], np.full(n, len(owner))
+    np.minimum.at(first, owner[holding], holding)
+    if len(people := (first < len(owner)).nonzero()[0]):
+        record_actions(results, people, assessed, first[people])
+        results.status[people] = Status.found.value
     if problem.features.fillable:
         _name_stated_values(problem, results)
 
-    surprising = assessed.refused
-    surprising[len(X) :] |= (np.isinf(assessed.cost) | together(assessed.verdicts).met & ~assessed.holds)[
-        len(X) :
-    ]
-    for aim, verdict in zip(problem.aims, assessed.verdicts, strict=True):
-        if check_copies:
-            surprising |= aim.surprises(assessed.after, verdict)
-    trusted = ~surprising[: len(X)]
-    trusted[who[surprising[len(X) :]]] = False
-    return results, trusted
+    surprising = np.isinf(assessed.cost) | together(assessed.verdicts).met & ~holds
+    surprising[:n] = False
+    for aim, verdict in zip(problem.aims, assessed.verdicts, strict=True) if check_copies else ():
+        surprising |= aim.surprises(assessed.after, verdict)
+    doubtful = np.zeros(n, bool)
+    doubtful[owner[surprising | unscored]] = True
+    if refused is not None:
+        _note_refused_ties(assessed, owner, doubtful, refused)
+    return results, ~doubtful
 
 
 def screened(problem: Problem, rows: Rows) -> Rows:

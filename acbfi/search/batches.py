@@ -231,10 +231,7 @@ def solve_all(
     _check_progress(progress)
     if chunk_size is not None:
         check_count("chunk_size", chunk_size)
-    results = blank_results(rows.X)
-    for i, fault in rows.faults.items():
-        results.status[i], results.note[i] = Status.invalid_row, fault
-    people = np.flatnonzero(results.status != Status.invalid_row)
+    people = np.delete(np.arange(len(rows.X)), list(rows.faults)) if rows.faults else np.arange(len(rows.X))
     exact = search is None and not problem.why_not_exact
     workers, prefer, in_threads = _workers(n_jobs, exact)
     shares_chunks = exact and in_threads
@@ -247,6 +244,13 @@ def solve_all(
     own = np.full(len(rows.X), np.nan) if thresholds is None else thresholds
     cells = (np.column_stack([rows.X[group], own[group]]).tobytes() for group in groups)
     job = _Job(problem, solver or partial(solve, search=search), mixed=search is None)
+    if workers == len(groups) == 1 and not rows.faults:  # there is nothing to share out, gather or show
+        whole = _solve_chunk(lambda: job, 0, next(cells))[1]
+        assert whole is not None
+        return whole
+    results = blank_results(rows.X)
+    for i, fault in rows.faults.items():
+        results.status[i], results.note[i] = Status.invalid_row, fault
     with (
         _answers(job, cells, workers, prefer) as answers,
         progress_bar(len(people), progress and len(groups) > 1) as bar,

@@ -37,6 +37,10 @@ class Status(IntEnum):
     better = 7
 
 
+# As plain numbers, since NumPy takes several times as long to compare an array with a member.
+_FOUND, _ALREADY_MET, _NOT_FOUND = Status.found.value, Status.already_met.value, Status.not_found.value
+
+
 class ResultArrays(NamedTuple):
     "One entry per person in each array."
 
@@ -68,7 +72,7 @@ class ResultArrays(NamedTuple):
 
     @property
     def success(self) -> Flags:
-        return np.asarray((self.status <= Status.already_met) | self.enough)
+        return np.asarray((self.status <= _ALREADY_MET) | self.enough)
 
     @property
     def changed(self) -> Flags:
@@ -78,7 +82,7 @@ class ResultArrays(NamedTuple):
     @property
     def undecided(self) -> Flags:
         "The people for whom nothing has been proved."
-        return self.has(Status.found, Status.not_found)
+        return np.asarray((self.status == _FOUND) | (self.status == _NOT_FOUND))
 
     def has(self, status: Status, other: Status) -> Flags:
         "The people with either status."
@@ -101,14 +105,15 @@ class ResultArrays(NamedTuple):
 def blank_results(X: Floats) -> ResultArrays:
     "Results for the rows `X` before any search."
     n = len(X)
+    cost, score_before, score_after, confidence = np.full((4, n), np.nan)
     return ResultArrays(
         before=X.copy(),
         after=X.copy(),
         acted=np.zeros(X.shape, bool),
-        status=np.full(n, Status.not_found, np.int8),
-        cost=np.full(n, np.nan),
-        score_before=np.full(n, np.nan),
-        score_after=np.full(n, np.nan),
+        status=np.full(n, _NOT_FOUND, np.int8),
+        cost=cost,
+        score_before=score_before,
+        score_after=score_after,
         evaluations=np.zeros(n, np.int64),
         diagnosed=np.zeros(n, np.int64),
         note=np.full(n, "", dtype=object),
@@ -117,7 +122,7 @@ def blank_results(X: Floats) -> ResultArrays:
         against=np.zeros(X.shape, bool),
         fragile=np.zeros(n, bool),
         enough=np.zeros(n, bool),
-        confidence=np.full(n, np.nan),
+        confidence=confidence,
     )
 
 

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Box', 'FEW_POINTS', 'MANY_POINTS', 'MOST_OVERSHOOTS', 'BoxChecker', 'corners_of', 'can_prove', 'Prover',
            'remember_refused', 'Sampler', 'overshoot_boxes', 'spread_points', 'survives_samples', 'rows_in_versions',
-           'confidence_of', 'survives_versions', 'ties_refused_in_versions', 'all_overshoots_tried',
-           'survives_allowed_values', 'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
+           'confidence_of', 'survives_versions', 'ties_in_versions', 'all_overshoots_tried', 'survives_allowed_values',
+           'first_survivors', 'OvershootProof', 'prove_overshoots', 'try_overshoots']
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #343d06c4
-from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -55,13 +54,17 @@ def _lattice(counts: Ints, most: int) -> tuple[Ints, Ints]:
     return owner, places
 
 
-def _corners(boxes: Floats) -> tuple[Ints, Floats]:
-    owner, ends = _lattice(1 + (boxes[:, 0] < boxes[:, 1]), _MOST_CORNERS)
-    return owner, np.where(ends, boxes[owner, 1], boxes[owner, 0])
+def _corners(near: Floats, far: Floats, first: int) -> tuple[Ints, Floats]:
+    "Whose each corner of some boxes is, and where, from number `first` on. Number 0 is the `near` one."
+    wide = np.abs(far - near) > 0
+    counts = wide.cumsum(axis=1)
+    owner, number = (np.arange(first, _MOST_CORNERS) >> counts[:, -1:] == 0).nonzero()
+    bits = (number + first)[:, None] >> (counts[:, -1:] - counts)[owner]
+    return owner, np.where(bits & 1, far[owner], near[owner])
 
 
 def corners_of(box: Box) -> Floats:
-    return _corners(box[None])[1]
+    return _corners(box[:1], box[1:], 0)[1]
 
 
 def _accepted(problem: Problem, x: Floats, A: Floats) -> Flags:
@@ -98,7 +101,7 @@ def _check_boxes(
 ) -> int:
     """Fill in whether each box holds or, for a mover `m`, how far it can grow. One person may have all the boxes.
 
-    If `ties` has room, each box's near ties are moved there, after its number. Returns how many.
+    If `ties` has room, the near ties of each box that holds are moved there, after its number. Returns how many.
     """
     arrays, person, space = by_reference(search[0]), by_reference(search[1]), by_reference(search[2])
     (rows, known, levels), moved = people, 0
@@ -112,7 +115,7 @@ def _check_boxes(
         else:
             counts[i] = _count_holding(arrays, person, space, m, end, values)
         if len(ties):
-            for tie in space.ties[: space.tie_count[0]]:
+            for tie in space.ties[: space.tie_count[0] * counts[i]]:
                 for k, cell in enumerate(tie):
                     ties[moved, 1 + k] = cell
                 ties[moved, 0], moved = i, moved + 1
@@ -150,7 +153,7 @@ class Prover:
         return self._run(boxes, -1, 0, np.empty(0))[0] > 0
 
     def hold_with_ties(self, boxes: Floats) -> tuple[Flags, Ints, Floats, Floats]:
-        "Which boxes hold; and the box, the actions and the signature of each near tie that was taken on trust."
+        "Which boxes hold; and the box, the actions and the signature of each near tie that those take on trust."
         counts, ties = self._run(boxes, -1, 0, np.empty(0), MOST_TIES * len(boxes))
         return counts > 0, ties[:, 0].astype(np.int64), self._as_actions(ties[:, 1:]), ties[:, -1]
 
@@ -237,12 +240,20 @@ def _far_ends(limits: Any, grid: Floats, listed: Flags, distances: Floats, X: Fl
                 )
 
 
+def _overshot_in_full(problem: Problem, X: Floats, A: Floats) -> Floats:
+    ends, features = kernel_ready(A.copy()), problem.features
+    starts = kernel_ready(features.without_codes(problem.left_at(X, A)))
+    _far_ends(features.limits, features.grid, problem.listed, problem.overshoots, starts, ends)
+    return ends
+
+
+def _boxes_between(near: Floats, far: Floats) -> Floats:
+    return np.concatenate([np.minimum(near, far)[:, None], np.maximum(near, far)[:, None]], axis=1)
+
+
 def overshoot_boxes(problem: Problem, X: Floats, A: Floats) -> Floats:
     "For each row of actions, the lows and the highs of its overshoots."
-    ends, features = kernel_ready(A.copy()), problem.features
-    starts = kernel_ready(features.without_codes(problem.propagator.left_at(X, A, problem.schema)))
-    _far_ends(features.limits, features.grid, problem.listed, problem.overshoots, starts, ends)
-    return np.stack([np.minimum(A, ends), np.maximum(A, ends)], axis=1)
+    return _boxes_between(A, _overshot_in_full(problem, X, A))
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #a692764e
 FEW_POINTS, MANY_POINTS = 12, 256
@@ -280,7 +291,7 @@ def survives_samples(problem: Problem, X: Floats, A: Floats, count: int) -> Flag
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #d011dbff
 def rows_in_versions(problem: Problem, X: Floats, A: Floats) -> tuple[Ints, Floats, Flags]:
     "For each plan in doubt and each other version: which plan, the row that it leads to, and whether that is allowed."
-    if not problem.doubts or not len(plans := np.flatnonzero(problem.propagator.in_doubt(A))):
+    if not problem.doubts or not len(plans := problem.propagator.in_doubt(A).nonzero()[0]):
         return np.zeros(0, np.int64), X[:0], np.zeros(0, bool)
     Y, allowed = problem.in_versions(X[plans], A[plans])
     return np.tile(plans, VERSIONS), Y.reshape(-1, X.shape[1]), allowed.ravel()
@@ -312,17 +323,14 @@ def _sign_rows(search: Any, people: Any, Y: Floats, signatures: Floats) -> None:
         signatures[i] = rate_point(arrays, person)[1]
 
 
-def ties_refused_in_versions(problem: Problem, X: Floats, A: Floats) -> Iterator[tuple[int, Floats]]:
-    "Each plan with near ties in other versions that the real model refuses, and their signatures."
-    owner, Y, allowed = rows_in_versions(problem, X, A)
-    if len(owner) and (refused := allowed & ~problem.judge(Y, before=X[owner]).met).any():
-        owner, Y, signatures = owner[refused], Y[refused], np.empty(refused.sum())
-        for fills, rows in by_fills(problem, X[owner], A[owner]):
-            prover = Prover(problem, X[owner[rows]], fills)
-            _sign_rows(prover.search, prover.people, kernel_ready(Y[rows]), own := np.empty(len(rows)))
-            signatures[rows] = own
-        for i in np.unique(owner[signatures != SURE]).tolist():
-            yield i, signatures[(owner == i) & (signatures != SURE)]
+def ties_in_versions(problem: Problem, X: Floats, A: Floats, Y: Floats) -> Floats:
+    "The signature of each of the rows `Y`, to which the plans `A` lead in some version. NaN unless it is a near tie."
+    signatures = np.empty(len(Y))
+    for fills, rows in by_fills(problem, X, A):
+        prover = Prover(problem, X[rows], fills)
+        _sign_rows(prover.search, prover.people, kernel_ready(Y[rows]), own := np.empty(len(rows)))
+        signatures[rows] = own
+    return np.where(signatures == SURE, np.nan, signatures)
 
 # %% ../../nbs/internals/09_search/02_robustness.ipynb #b5c9c0dc
 MOST_OVERSHOOTS = 2000
@@ -406,15 +414,14 @@ def prove_overshoots(problem: Problem, X: Floats, A: Floats) -> OvershootProof:
     "For rows that the exact search can take."
     if not len(X):
         return OvershootProof(np.zeros(0, bool), np.zeros(0, np.int64), A, np.zeros(0))
-    boxes, survives, parts = overshoot_boxes(problem, X, A), np.empty(len(A), bool), []
+    far, survives, parts = _overshot_in_full(problem, X, A), np.empty(len(A), bool), []
+    boxes = _boxes_between(A, far)
     for fills, rows in by_fills(problem, X, A):
         survives[rows], tied, ties, signatures = Prover(problem, X[rows], fills).hold_with_ties(boxes[rows])
         parts.append((rows[tied], ties, signatures))
-    tied, ties, signatures = map(np.concatenate, zip(*parts, strict=True))
-    owner, corners = _corners(boxes)
-    owner, signatures = np.append(tied, owner), np.append(signatures, np.full(len(owner), np.nan))
-    needed = survives[owner]
-    return OvershootProof(survives, owner[needed], np.vstack([ties, corners])[needed], signatures[needed])
+    owner, corners = _corners(A, np.where(survives[:, None], far, A), 1)  # the plan itself is scored anyway
+    parts.append((owner, corners, np.full(len(owner), np.nan)))
+    return OvershootProof(survives, *map(np.concatenate, zip(*parts, strict=True)))
 
 
 def try_overshoots(problem: Problem, X: Floats, A: Floats) -> Flags:

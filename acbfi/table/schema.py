@@ -184,6 +184,22 @@ class Schema:
         "The features that can hold several kinds of gap, and the kinds that the background has."
         return [(j, gaps) for j, column in enumerate(self.columns) if (gaps := getattr(column, "gaps", ()))]
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        "Whether every feature is one column of the header, in which any finite number stands for itself."
+        plain = (isinstance(each, Numbers) and not each.objects and not each.narrow for each in self.columns)
+        return all(plain) and tuple(self.names) == self.header
+
+    def as_it_is(self, table: Any, names: pd.Index | None = None) -> Floats | None:
+        "The matrix for a `table` that needs no reading: finite numbers, under just the header's `names`."
+        if not self._is_plain or names is not None and tuple(names.tolist()) != self.header:
+            return None
+        cells = table if names is None else table.to_numpy()
+        if type(cells) is not np.ndarray or cells.dtype.kind not in "iuf":
+            return None
+        X = cells.reshape(-1, len(self.header)).astype(np.float64, order="C")
+        return X if np.isfinite(X).all() else None
+
     def read(self, cells: Cells, from_dicts: bool = False) -> tuple[Floats, "Schema", Faults]:
         "The matrix for `cells`, this schema with any new labels, and the rows that couldn't be read."
         if absent := [name for name in self.header if name not in cells]:
@@ -451,6 +467,8 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
             _check_not_misspelt(schema, name, keys)
             rows.loc[lacking, name] = schema.added[name]
     frame = as_frame(rows, "rows")
+    if (X := schema.as_it_is(frame, frame.columns)) is not None:
+        return Rows(X, schema, frame.index, {})
     if len(frame) == 1:  # taking each column out of a frame would cost more than the search
         cells = {
             name: [cell]
@@ -464,19 +482,28 @@ def read_rows(schema: Schema, rows: Any) -> Rows:
     return Rows(X, schema, frame.index, faults)
 
 
+def _index_of(label: Any) -> pd.Index:
+    labels = [0 if label is None else label]
+    # An array spares pandas its guess at the dtype.
+    return pd.Index(np.array(labels) if type(labels[0]) in (int, np.int64) else labels, copy=False)
+
+
 def read_row(schema: Schema, row: Any) -> Rows:
     "Read one person from a Series, a dict, a one-row DataFrame or a 1-D array."
     row = as_pandas(row)
     if isinstance(row, np.ndarray) and row.shape == (len(schema.header),):
+        if (X := schema.as_it_is(row)) is not None:
+            return Rows(X, schema, _index_of(None), {})
         row = dict(zip(schema.header, row, strict=True))
+    if isinstance(row, pd.Series) and (X := schema.as_it_is(row, row.index)) is not None:
+        return Rows(X, schema, _index_of(row.name), {})
     if isinstance(row, pd.Series) and not row.index.is_unique:
         row = row.to_frame().T
     if isinstance(row, pd.Series | Mapping):
         X, schema, faults = schema.read(
             {name: [value] for name, value in row.items()}, isinstance(row, Mapping)
         )
-        label = getattr(row, "name", None)
-        rows = Rows(X, schema, pd.Index([0 if label is None else label]), faults)
+        rows = Rows(X, schema, _index_of(getattr(row, "name", None)), faults)
     elif isinstance(row, pd.DataFrame | np.ndarray):
         if len(row) != 1:
             raise ValueError(f"Expected one row, but got {len(row):,}. Use prescribe_many for a table.")

@@ -9,6 +9,7 @@ __all__ = ['FastCopy', 'copy_of']
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -95,9 +96,11 @@ class FastCopy:
     cut_offs: CutOffs  # For other thresholds than the model's own
 
     def _inputs(self, X: Floats) -> Floats:
-        return np.column_stack(
-            [key(X) if isinstance(key, Margin) else np.zeros(len(X)) for key in self.inputs]
-        )
+        inputs = np.zeros((len(X), len(self.inputs)))
+        for k, key in enumerate(self.inputs):
+            if isinstance(key, Margin):
+                inputs[:, k] = key(X)
+        return inputs
 
     def _bounds(self, X: Floats) -> tuple[Floats, Floats]:
         errors = np.array([key.tolerance if isinstance(key, Margin) else key.error for key in self.inputs])
@@ -127,7 +130,8 @@ class FastCopy:
 
     def knows(self, schema: Schema, X: Floats) -> Flags:
         "Which rows hold only values that the copy understands."
-        return np.asarray(np.all([coverage.knows(schema, X) for coverage in self.coverages], axis=0))
+        known = [coverage.knows(schema, X) for coverage in self.coverages]
+        return reduce(np.logical_and, known) if known else np.ones(len(X), bool)
 
     def check_reach(
         self, features: Features, descendants: Mapping[int, Floats], unbounded: Collection[int] = ()
