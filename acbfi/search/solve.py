@@ -9,6 +9,7 @@ __all__ = ['METHODS', 'search_of', 'accept_proof', 'ties_should_hold', 'run_stag
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from .._util.checks import unknown
 from ..diagnosis.effects import batch_size
 from ..diagnosis.person import REFERENCES
 from ..problem import Problem
-from .acceptance import accept_first, assess, flag_safeguards
+from .acceptance import accept_first, flag_safeguards
 from .baselines import UNTARGETED, ShapTargeted, Wachter
 from .beam import Beam
 from .enumeration import MOST_PLANS, try_cheaper_plans
@@ -33,8 +34,8 @@ from acbfi.search.infeasibility import (
     unmovable_notes,
 )
 from .local_search.search import General
-from .results import ResultArrays, Status, blank_results
-from .robustness import all_overshoots_tried, remember_refused, ties_refused_in_versions
+from .results import ResultArrays, Status, blank_results, concatenated
+from .robustness import all_overshoots_tried
 from .rounds import Proposal, Search
 from .thresholds import for_person
 
@@ -92,29 +93,18 @@ _Stage = Callable[[_Batch, Ints], None]
 _ROOMS = (1, 16, 256)  # Multiples of the usual workspace, tried in turn
 
 
-def accept_proof(problem: Problem, X: Floats, proposal: Proposal, proof: Proof) -> tuple[ResultArrays, Flags]:
-    "The results of an exact search, and for whom the real model bore it out."
-    results, trusted = accept_first(problem, X, proposal.who, proposal.actions, check_copies=True)
+def accept_proof(
+    problem: Problem, X: Floats, proposal: Proposal, proof: Proof, refused: Floats | None = None
+) -> tuple[ResultArrays, Flags]:
+    "The results of an exact search, and for whom the real model bore it out. `refused` is as in `accept_first`."
+    results, trusted = accept_first(problem, X, proposal.who, proposal.actions, True, refused)
+    status, objective = results.status, results.objective(problem)
     results.evaluations[:] += proposal.evaluations
-    results.status[(results.status == Status.found) & proof.cheapest & trusted] = Status.optimal
-    results.status[(results.status == Status.not_found) & proof.complete & trusted] = Status.infeasible
-    objective = results.objective(problem)
-    results.bound[:] = np.where(results.undecided, np.minimum(proof.bound, objective), objective)
-    results.bound[~trusted] = 0
+    status[(status == Status.found.value) & proof.cheapest & trusted] = Status.optimal.value
+    status[(status == Status.not_found.value) & proof.complete & trusted] = Status.infeasible.value
+    np.minimum(proof.bound, objective, out=objective, where=results.undecided)
+    results.bound[trusted] = objective[trusted]
     return results, trusted
-
-
-def _refused_ties(problem: Problem, X: Floats, proposal: Proposal, doubtful: Flags, refused: Floats) -> Flags:
-    "Note the near ties that the real model refuses among the `doubtful` people's overshoots. Who has new ones."
-    theirs, learnt = doubtful[proposal.who], np.zeros(len(X), bool)
-    who = proposal.who[theirs]
-    X, A = X[who], proposal.actions[theirs]
-    for i, signatures in (
-        *assess(problem, X, A).refused_ties.items(),
-        *ties_refused_in_versions(problem, X, A),
-    ):
-        learnt[who[i]] |= remember_refused(refused[who[i]], signatures)
-    return learnt
 
 
 def ties_should_hold(problem: Problem) -> bool:
@@ -124,39 +114,53 @@ def ties_should_hold(problem: Problem) -> bool:
     )
 
 
-def _attempt(
-    batch: _Batch, people: Ints, refused: Floats, room: int, trusts_ties: bool
-) -> tuple[Flags, Flags]:
-    "One exact search. Who had a trusted tie refused, and who ran out of room."
-    problem, old, ties = batch.problem, batch.results.take(people), refused[people]
-    proposal, proof = exact_search(problem, old.before, room, ties, trusts_ties=trusts_ties)
-    new, trusted = accept_proof(problem, old.before, proposal, proof)
-    new.evaluations[:] += old.evaluations
-    new.bound[trusted] = np.maximum(new.bound, old.bound)[trusted]
-    # An attempt that runs out of work mustn't lose the plan that an earlier one found.
-    kept = new.objective(problem) <= old.objective(problem)
-    batch.results.put(people[kept], new.take(kept))
-    left_open = new.undecided & trusted
-    overruled = left_open & proof.cheapest & trusts_ties
-    if problem.robust and not trusted.all():
-        overruled |= _refused_ties(problem, old.before, proposal, ~trusted, ties)
-        refused[people] = ties
-    return overruled, left_open & proof.needs_more_memory
+class _Attempt(NamedTuple):
+    "One exact search, by person."
+
+    results: ResultArrays
+    trusted: Flags  # The real model bore it out
+    overruled: Flags  # It refused a tie that was taken on trust
+    cramped: Flags  # More room might prove more
 
 
-def _prove(batch: _Batch, people: Ints) -> None:
-    problem, X = batch.problem, batch.results.before
-    people, trusts_ties = people[problem.provable(X[people])], ties_should_hold(problem)
+def _attempt(problem: Problem, X: Floats, refused: Floats, room: int, trusts_ties: bool) -> _Attempt:
+    "`refused` gains the near ties that the real model refuses among the overshoots and the versions."
+    if len(X) > (size := rows_in_budget(2 * NEAR_TIES * room * X.shape[1])):
+        parts = [
+            _attempt(problem, X[some], refused[some], room, trusts_ties) for some in chunks(len(X), size)
+        ]
+        by_chunk, *flags = zip(*parts, strict=True)
+        return _Attempt(concatenated(by_chunk), *map(np.concatenate, flags))
+    proposal, proof = exact_search(problem, X, room, refused, trusts_ties=trusts_ties)
+    was_free = np.isnan(refused)
+    results, trusted = accept_proof(problem, X, proposal, proof, refused)
+    if not (left_open := results.undecided).any():
+        return _Attempt(results, trusted, left_open, left_open)
+    left_open &= trusted
+    overruled = left_open & proof.cheapest & trusts_ties | (was_free & ~np.isnan(refused)).any(axis=1)
+    return _Attempt(results, trusted, overruled, left_open & proof.needs_more_memory)
+
+
+def _prove(problem: Problem, X: Floats, provable: Flags) -> ResultArrays:
+    "The results of the exact search for the `provable` rows, and blank ones for the others."
+    if not provable.all() or not len(X):
+        results = blank_results(X)
+        if provable.any():
+            results.put(provable, _prove(problem, X[provable], provable[provable]))
+        return results
     refused = np.full((len(X), MOST_TIES if problem.robust else 0), np.nan)
-    for room in _ROOMS:
-        cramped = np.zeros(len(X), bool)
-        while len(people):
-            again = np.zeros(len(X), bool)
-            for chunk in chunks(len(people), rows_in_budget(2 * NEAR_TIES * room * X.shape[1])):
-                some = people[chunk]
-                again[some], cramped[some] = _attempt(batch, some, refused, room, trusts_ties)
-            people, trusts_ties = np.flatnonzero(again), False
-        people = np.flatnonzero(cramped)
+    results, _, again, cramped = _attempt(problem, X, refused, _ROOMS[0], ties_should_hold(problem))
+    for room in _ROOMS if (again | cramped).any() else ():
+        while len(people := np.flatnonzero(again)):
+            old, ties = results.take(people), refused[people]
+            new, trusted, again[people], cramped[people] = _attempt(problem, old.before, ties, room, False)
+            new.evaluations[:] += old.evaluations
+            new.bound[trusted] = np.maximum(new.bound, old.bound)[trusted]
+            # An attempt that runs out of work mustn't lose the plan that an earlier one found.
+            kept, refused[people] = new.objective(problem) <= old.objective(problem), ties
+            results.put(people[kept], new.take(kept))
+        again = cramped.copy()
+    return results
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #9c27ac11
 _PEOPLE_PER_ROUND = 64  # Enough to share the overhead of a call to the model
@@ -223,13 +227,21 @@ def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
         results.note[i] = " ".join(filter(None, notes))
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #dbcc65c9
-def run_stages(problem: Problem, X: Floats, search: Search | None, explain: bool) -> ResultArrays:
-    batch = _Batch(problem, results := blank_results(X), np.full(len(X), np.nan))
+def run_stages(
+    problem: Problem, X: Floats, search: Search | None, explain: bool, provable: Flags | None = None
+) -> ResultArrays:
+    "`provable` is `problem.provable(X)`, if the caller has it."
+    if search is not None:
+        results = blank_results(X)
+    else:
+        results = _prove(problem, X, problem.provable(X) if provable is None else provable)
+        if (results.status == Status.optimal.value).all():
+            return results
+    batch = _Batch(problem, results, np.full(len(X), np.nan))
     stages: list[_Stage]
     with_no_plan: list[_Stage]
     if search is None:
         stages = [
-            _prove,
             _score,
             partial(_enumerate, most=General.evaluations),
             partial(_search, search=General()),
@@ -264,14 +276,17 @@ def solve(problem: Problem, X: Floats, search: Search | None = None, explain: bo
     "Accepted results for the rows `X`. A `search` of `None` is the default one."
     if not problem.can_give_way:
         return run_stages(problem, X, search, explain)
-    robust, provable = blank_results(X), problem.provable(X)
-    robust.put(provable, run_stages(problem, X[provable], None, explain=False))
+    if (provable := problem.provable(X)).all():
+        robust = run_stages(problem, X, None, False, provable)
+    else:
+        robust = blank_results(X)
+        robust.put(provable, run_stages(problem, X[provable], None, False, provable[provable]))
     if robust.success.all():
         return robust
     bare = blank_results(X)
     bare.put(~robust.success, _given_way(problem, X[~robust.success], explain))
-    again = bare.gave_way & ~provable
-    robust.put(again, run_stages(problem, X[again], None, explain=False))
+    if (again := bare.gave_way & ~provable).any():
+        robust.put(again, run_stages(problem, X[again], None, False, provable[again]))
 
     bare.status[bare.gave_way & robust.undecided] = Status.found
     work = {name: getattr(robust, name) + getattr(bare, name) for name in ("evaluations", "diagnosed")}

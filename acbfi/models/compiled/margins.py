@@ -97,7 +97,7 @@ def _add_leaves(nodes: Any, children: Ints, roots: Ints, X: Floats, room: Any, m
                     rows[np.uint32(count)], places[np.uint32(count)] = row, child
                     left[row], count = left[row] + leaving, count + leaving
                 at = onward
-            leaves[:] = nodes[at].cut
+            leaves[: len(block)] = nodes[at].cut
             count = count if alike else len(block)
             while count:
                 kept = 0
