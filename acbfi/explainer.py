@@ -206,9 +206,8 @@ class Explainer:
         ValueError
             If the row can't be read or scored.
         """
-        return diagnose(
-            with_threshold(self._problem, threshold), read_row(self._problem.schema, row), reference
-        )
+        problem = with_threshold(self._problem, threshold)
+        return diagnose(problem, read_row(problem.schema, row), reference)
 
     def diagnose_many(
         self,

@@ -180,25 +180,22 @@ def _strata(problem: Problem, j: int) -> Strata:
     return strata_of(np.sort(kept[~np.isnan(kept)]))
 
 
-def _stratified_mean(gains: Floats, strata: Strata) -> tuple[Floats, Floats]:
-    "Each person's mean gain over one column's strata, skipping NaN, and its standard error."
-    counts, known = np.where(np.isnan(gains), 0, strata.counts), np.nan_to_num(gains)
-    rows = counts.sum(axis=1)
-    mean = (counts * known).sum(axis=1) / np.maximum(rows, 1)
-    variance = (counts * (known - mean[:, None]) ** 2).sum(axis=1) / np.maximum(rows * (rows - 1), 1)
-    if not strata.exact:
-        variance += np.nansum(np.diff(gains, axis=1) ** 2, axis=1) / (2 * STRATA**2)
+def _stratified_mean(gains: Floats, counts: Floats, exact: Flags) -> tuple[Floats, Floats]:
+    "By person and feature: the mean of `gains` over the strata, skipping NaN, and its standard error."
+    counts, known = np.where(np.isnan(gains), 0, counts), np.nan_to_num(gains)
+    rows = counts.sum(axis=-1)
+    mean = (counts * known).sum(axis=-1) / np.maximum(rows, 1)
+    variance = (counts * (known - mean[..., None]) ** 2).sum(axis=-1) / np.maximum(rows * (rows - 1), 1)
+    variance += ~exact * np.nansum(np.diff(gains) ** 2, axis=-1) / (2 * STRATA**2)
     return mean, np.where(rows > 1, np.sqrt(variance), np.nan)
 
 
 def with_stratified_main_effects(problem: Problem, X: Floats, effects: Effects) -> Effects:
     "The `effects` for the people `X`, with each main effect taken over the whole background."
-    strata = [_strata(problem, j) for j in range(X.shape[1])]
-    sizes, own = [len(each.values) for each in strata], effects.own
-    members, values = (
-        np.repeat(np.arange(len(strata)), sizes),
-        np.concatenate([each.values for each in strata]),
-    )
+    by_feature, rows, exact = zip(*(_strata(problem, j) for j in range(X.shape[1])), strict=True)
+    sizes, own = np.array(list(map(len, by_feature))), effects.own
+    members, places = np.nonzero(np.arange(sizes.max()) < sizes[:, None])
+    values = np.concatenate(by_feature)
     # Where a discrete child follows, the score is a mean over its hidden noise.
     graph = problem.propagator
     counts = np.where(graph.reaches[members][:, graph.noisy].any(axis=1), VERSIONS, 1)
@@ -206,6 +203,8 @@ def with_stratified_main_effects(problem: Problem, X: Floats, effects: Effects) 
     draws = 1 + np.arange(len(each)) - starts[each]
     scores = scores_after(problem.alone(), X, members[each, None], values[each, None], draws)
     scores = np.add.reduceat(scores, starts, axis=1) / counts
-    gains = np.split((scores - own[:, None]) * problem.goal.sign(own)[:, None], np.cumsum(sizes)[:-1], axis=1)
-    means, errors = np.stack(list(map(_stratified_mean, gains, strata)), axis=-1)
+    gains, weights = np.full((*X.shape, sizes.max()), np.nan), np.zeros((len(sizes), sizes.max()))
+    gains[:, members, places] = (scores - own[:, None]) * problem.goal.sign(own)[:, None]
+    weights[members, places] = np.concatenate(rows)
+    means, errors = _stratified_mean(gains, weights, np.array(exact))
     return effects._replace(c_g1=means, c_g1_se=errors, evaluations=effects.evaluations + len(each))

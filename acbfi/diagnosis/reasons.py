@@ -27,37 +27,37 @@ _PROBES = 9
 _REAL_GAIN = 1 / 3  # Of the best gain on the other side. Less may be a tree's noise
 
 
-def _probes(feature: Feature) -> Floats:
+def _probes(feature: Feature) -> list[float]:
     quantiles = feature.profile.quantiles
-    return np.unique(quantiles[np.linspace(0, len(quantiles) - 1, _PROBES).astype(int)])
+    return sorted({quantiles[k * (len(quantiles) - 1) // (_PROBES - 1)] for k in range(_PROBES)})
 
 
 def _helpful_direction(gains: Floats, probes: Floats, own: Floats) -> Floats:
-    "For each person, +1 if higher values help, -1 if lower ones do, and otherwise 0."
-    gains, sides = np.nan_to_num(gains), np.nan_to_num(np.sign(probes - own[:, None]))
-    lesser, greater = np.sort([gains.max(axis=1, where=sides == side, initial=0) for side in (-1, 1)], axis=0)
-    return np.where(lesser > _REAL_GAIN * greater, 0, np.sign((gains * sides).sum(axis=1)))
+    "+1 if higher values help, -1 if lower ones do, and otherwise 0. The probes are on the last axis."
+    gains, sides = np.nan_to_num(gains), np.nan_to_num(np.sign(probes - own[..., None]))
+    lesser, greater = np.sort(
+        [gains.max(axis=-1, where=sides == side, initial=0) for side in (-1, 1)], axis=0
+    )
+    return np.where(lesser > _REAL_GAIN * greater, 0, np.sign((gains * sides).sum(axis=-1)))
 
 
 def helpful_directions(problem: Problem, X: Floats, effects: Effects) -> tuple[Floats, int]:
     "The direction that helps the score, by person and feature, and the rows scored for each person."
-    probes = {j: _probes(feature) for j, feature in enumerate(problem.features.each) if feature.ranked}
-    directions = np.zeros(X.shape)
-    if not probes:
-        return directions, 0
-    members = np.repeat(list(probes), list(map(len, probes.values())))
-    scores = scores_after(problem, X, members[:, None], np.concatenate(list(probes.values()))[:, None])
-    gains = (scores - effects.own[:, None]) * problem.goal.sign(effects.own)[:, None]
-    for j, values in probes.items():
-        directions[:, j] = _helpful_direction(gains[:, members == j], values, X[:, j])
-    return directions, len(members)
+    probes, gains = np.full((X.shape[1], _PROBES), np.nan), np.zeros((*X.shape, _PROBES))
+    for j, feature in enumerate(problem.features.each):
+        own = _probes(feature) if feature.ranked else []
+        probes[j, : len(own)] = own
+    members, places = np.nonzero(~np.isnan(probes))
+    scores = scores_after(problem, X, members[:, None], probes[members, places, None])
+    gains[:, members, places] = (scores - effects.own[:, None]) * problem.goal.sign(effects.own)[:, None]
+    return _helpful_direction(gains, probes, X), len(members)
 
 
 def _policy_directions(policy: Policy, features: Features, X: Floats) -> dict[int, Floats]:
     "For each feature that `policy` reads, the direction that brings each person nearer to meeting it."
     now, directions = policy.judge(features.schema, X, X).progress, {}
     for j in policy.reads:
-        probes, Y, gains = _probes(features.each[j]), X.copy(), []
+        probes, Y, gains = np.array(_probes(features.each[j])), X.copy(), []
         for value in probes:
             Y[:, j] = value
             gains.append(policy.judge(features.schema, X, Y).progress - now)

@@ -48,8 +48,8 @@ class Programs(NamedTuple):
 def _table(term: Term, registers: list[int]) -> tuple[list[float], int]:
     "The numbers that an operation needs beside its arguments, and how many entries they make."
     if term.op == "member":
-        rows = np.unique(np.reshape(term.value, (-1, len(registers))).astype(np.float64), axis=0)
-        return [len(registers), *registers, *rows.T.ravel()], len(rows)
+        rows = np.reshape(term.value, (-1, len(registers))).astype(np.float64)
+        return [len(registers), *registers, *rows[np.lexsort(rows.T[::-1])].T.ravel().tolist()], len(rows)
     if term.op == "if":
         return [registers[1]], 1
     if term.op == "linear":
