@@ -20,7 +20,8 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 def kernel_ready(X: Any) -> Floats:
     "`X` in the one layout that kernels are compiled for."
-    return np.require(X, np.float64, ["C", "W"])
+    ready = np.asarray(X, np.float64, order="C")  # `np.require` takes five times as long
+    return ready if ready.flags.writeable else ready.copy()
 
 # %% ../../nbs/internals/01_util/03_arrays.ipynb #b01f6754
 def copied(records: Any) -> Any:
