@@ -37,7 +37,7 @@ from acbfi.search.exact.points import (
     record_candidate,
     set_sum,
 )
-from .robustness import FAILS, HOLDS, UNDECIDED, holds_throughout, overshot
+from .robustness import FAILS, HOLDS, holds_throughout, overshot
 from .versions import fails_in_a_version, fails_throughout
 
 # %% ../../../nbs/internals/09_search/11_exact/09_box_search.ipynb #4d44104d
@@ -246,25 +246,28 @@ def _least_objective(
 def _try_corner(search: BoxSearch, robustness: Any, axes: Any, box: Ints, size: int) -> tuple[int, bool]:
     "Record the nearest corner if it may hold. A condition that it fails, or -1; and whether an overshoot fails."
     arrays, person, boxes = search.arrays, search.person, search.boxes
-    state, corner_only = person.state[0], TRUE
+    state, chosen, corner_only = person.state[0], boxes.chosen[:size], TRUE
     objective = propagate_box(arrays, person, boxes, axes, box, corner_only) + size * arrays.penalty
     if not objective < state.budget - arrays.slack:
         return -1, False
     state.points += 1
     failed, signature = rate_point(arrays, person)
     if failed < 0:
-        failed = fails_in_a_version(
-            arrays.has_lines, arrays, person, robustness, boxes.chosen[:size], axes, box
-        )
+        failed = fails_in_a_version(arrays.has_lines, arrays, person, robustness, chosen, axes, box, FALSE)
     if failed >= 0:
         return failed, False
-    signature = SURE if state.trusts_ties else signature
     verdict = _shared_overshoots_hold(arrays, person, robustness, boxes.chosen, axes, box, corner_only)
+    if verdict == FAILS:
+        return -1, True
+    failed = fails_in_a_version(arrays.has_lines, arrays, person, robustness, chosen, axes, box, TRUE)
+    if failed >= 0:
+        return failed, False
     if verdict == HOLDS:
+        signature = SURE if state.trusts_ties else signature
         record_candidate(person, search.candidates, boxes.actions, objective, signature)
-    elif verdict == UNDECIDED:
+    else:
         state.dropped_tie_cost = state.budget = objective
-    return -1, verdict == FAILS
+    return -1, False
 
 # %% ../../../nbs/internals/09_search/11_exact/09_box_search.ipynb #26225319
 @inner_kernel

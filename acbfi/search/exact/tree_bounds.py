@@ -21,7 +21,7 @@ from .moves import goes_up, mover_of, opposite
 from .points import PersonArrays, set_sum
 
 # %% ../../../nbs/internals/09_search/11_exact/10_tree_bounds.ipynb #288d82f6
-BANDS = 8
+BANDS = 16
 _NODE = np.dtype(
     [
         ("options", "i8"),  # How many moves may come next

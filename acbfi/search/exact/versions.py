@@ -94,18 +94,19 @@ def fails_in_a_version(
     chosen: Ints,
     axes: Any,
     box: Ints,
+    in_all: bool,
 ) -> int:
-    "A condition that the nearest corner of `box` fails in some version, or -1."
+    "A condition that the nearest corner of `box` fails in the version in which a plan last did, or `in_all`; or -1."
     if switch is None:
         return -1
     if workspace is None:  # numba leaves out the rest only for a test on its own
         return -1
     if not _in_doubt(arrays, workspace, chosen, axes):
         return -1
-    if workspace.version[0] and _propagate_in(arrays, person, chosen, axes, box, workspace.version[0], TRUE):
-        failed = _shortfall(arrays, person, workspace.refused)[0]
-        if failed >= 0:
-            return failed
+    if not in_all:
+        last = workspace.version[0]
+        allowed = last > 0 and _propagate_in(arrays, person, chosen, axes, box, last, TRUE)
+        return _shortfall(arrays, person, workspace.refused)[0] if allowed else -1
     for version in range(1, len(workspace.outcomes)):
         if not _propagate_in(arrays, person, chosen, axes, box, version, TRUE):
             workspace.version[0] = version
