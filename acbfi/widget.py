@@ -92,7 +92,10 @@ def _rate(assessed: Assessment, j: int, start: float) -> str:
     if not rate:
         price = f"{brief(float(fixed), 3)} for any change"
     elif feature.kind == "ordered":
-        price = f"{brief(rate, 3)} for each step"
+        between = np.arange(*sorted((now, assessed.after[0, j])))[1:]
+        closed = np.setdiff1d(between, feature.grid).tolist() if feature.role == "lever" else []
+        passed = joined([features.quoted_value(j, code) for code in closed])
+        price = f"{brief(rate, 3)} for each step" + f", and it steps over {passed}" * bool(passed)
     else:
         price = (
             f"1 for every {features.words.change(feature.name, 0, float(f'{1 / rate:.3g}'), exact=True)[1]}"
@@ -164,8 +167,8 @@ def _reachable(problem: Problem, j: int, now: float) -> Floats:
 
 
 def _description(name: str) -> str:
-    # Jupyter typesets what lies between two dollar signs in a description.
-    return name.replace("$", "\N{FULLWIDTH DOLLAR SIGN}") if name.count("$") > 1 else name
+    "`name` as HTML. Jupyter typesets a description, but no formula spans two elements."
+    return escape(name, quote=False).replace("$", "<span>&#36;</span>").replace("\\", "<span>&#92;</span>")
 
 # %% ../nbs/internals/12_report/03_widget.ipynb #377491b5
 class _LeverRow:
@@ -174,6 +177,7 @@ class _LeverRow:
     def __init__(self, problem: Problem, j: int, now: float, reachable: Floats) -> None:
         self.name, self.reachable = problem.schema.names[j], reachable
         self._column, self._words, self._now = problem.schema.columns[j], problem.features.words, now
+        self._change = "stated" if problem.features.is_open_gap(j, now) else "changed"
         self._values, self._known = reachable, dict[float, tuple[str, Any]]()
         kind = ipywidgets.SelectionSlider if problem.features.each[j].ranked else ipywidgets.Dropdown
         name = self._words.name(self.name)
@@ -181,6 +185,7 @@ class _LeverRow:
             options=list(map(self._option, reachable.tolist())),
             index=int(np.searchsorted(reachable, now)),
             description=_description(name),
+            description_allow_html=True,
             tooltip=name,
         )
         self.note = ipywidgets.HTML()
@@ -204,10 +209,13 @@ class _LeverRow:
         return option
 
     def offer(self, values: Floats, start: float, end: float) -> None:
-        "Offer `values`, and the `start` at which the graph leaves the lever. Show it at `end`."
-        self._values = np.union1d(values, [start, end])
+        "Offer `values`, and show the lever at `end`. The graph alone would leave it at `start`."
+        self._values = np.union1d(values, [end])
         options = list(map(self._option, self._values.tolist()))
-        if abs(start - self._now) > 0 and (start == end or start not in values):  # a guess needs few digits
+        is_guess = (
+            start != self._now and start in self._values and (start == end or start not in self.reachable)
+        )
+        if is_guess:  # which needs few digits
             k, now = int(np.searchsorted(self._values, start)), self._column.value(self._now)
             options[k] = self._words.change(self.name, now, options[k][1])[1], options[k][1]
         control, place = self.control, int(np.searchsorted(self._values, end))
@@ -220,7 +228,7 @@ class _LeverRow:
 
     def mark(self, acted: bool, limit: str) -> None:
         changed = bool(self.value != self._now and not np.isnan(self.value))
-        cause = ("changed" if changed else "held") if acted else "side effect" * changed
+        cause = (self._change if changed else "held") if acted else "side effect" * changed
         now = self._option(self._now)[0]
         notes = f"from {now}" if changed else f"now {now}", cause, limit
         self.note.value = html(" · ".join(filter(None, notes)))
@@ -242,7 +250,8 @@ _STYLE = """<style>
     border-left: 3px solid transparent; overflow: visible}
 .acbfi-explore .acbfi-acted {border-left-color: var(--jp-brand-color1, #1976d2)}
 .acbfi-explore .acbfi-lever > * {width: auto; min-width: 0; height: auto; align-items: center}
-.acbfi-explore .acbfi-lever .widget-label {flex: 0 0 14em; width: auto; padding-left: 0.4em; text-align: left}
+.acbfi-explore .acbfi-lever .widget-label {flex: 0 0 14em; width: auto; padding-left: 0.4em;
+    height: auto; line-height: 1.2; text-align: left; white-space: normal; overflow-wrap: anywhere}
 .acbfi-explore .acbfi-lever .widget-readout {flex: 0 0 11em; max-width: none; margin-left: 0.8em;
     height: auto; line-height: 1.2; text-align: left; white-space: normal; pointer-events: none}
 .acbfi-explore .acbfi-lever .widget-html-content {opacity: 0.75; line-height: 1.2}
@@ -258,7 +267,7 @@ _STYLE = """<style>
 @container (max-width: 50em) {
     .acbfi-explore .acbfi-lever {grid-template-columns: minmax(0, 1fr) 5em; margin-bottom: 0.4em}
     .acbfi-explore .acbfi-lever > :first-child {grid-column: 1 / -1; flex-wrap: wrap}
-    .acbfi-explore .acbfi-lever .widget-label {flex-basis: 100%}
+    .acbfi-explore .acbfi-lever .widget-label {flex-basis: 100%; box-sizing: border-box}
     .acbfi-explore .acbfi-lever .widget-html {padding-left: 0.4em}
 }
 </style>"""
@@ -409,10 +418,11 @@ class Exploration(ipywidgets.VBox):  # type: ignore[misc]
             np.isnan(actions), ends, problem.propagator.left_at(x[None], actions[None], problem.schema)[0]
         )
         for j, row in self._rows.items():
-            is_open = are_open(problem, x, actions, locks, j, row.reachable)
+            values = np.union1d(row.reachable, starts[j])
+            is_open = are_open(problem, x, actions, locks, j, values)
             if j != moving:
-                row.offer(row.reachable[is_open], starts[j], ends[j])
-            row.mark(not np.isnan(actions[j]), self._limit(j, locks, row.reachable[~is_open]))
+                row.offer(values[is_open], starts[j], ends[j])
+            row.mark(not np.isnan(actions[j]), self._limit(j, locks, values[~is_open]))
         return wording
 
     def _limit(self, j: int, locks: Locks, shut: Floats) -> str:

@@ -22,12 +22,12 @@ from playwright.sync_api import expect, sync_playwright
 
 # The sign of work is only there while the search runs, so the first search waits until it has been seen.
 NOTEBOOK = """
-import pathlib, time
+import dataclasses, pathlib, time
 from sklearn.model_selection import train_test_split
 from xgboost import XGBClassifier
 
 import acbfi.widget
-from acbfi import Explainer, datasets
+from acbfi import Explainer, Label, datasets
 
 data = datasets.load("german_credit")
 X = data.X.astype(dict.fromkeys(data.X.select_dtypes(exclude="number"), "category"))
@@ -44,7 +44,9 @@ acbfi.widget.best_with_locks = search_once_seen
 display(bank.explore(applicant))
 
 patients = datasets.load("diabetes")
-Explainer(lambda rows: rows.glucose, patients.X, patients.domain, desired=(None, 120)).explore(patients.X.iloc[40])
+labels = patients.domain.labels | {"bloodpressure": Label("<b>from $1 to $2</b>")}
+domain = dataclasses.replace(patients.domain, labels=labels)
+Explainer(lambda rows: rows.glucose, patients.X, domain, desired=(None, 120)).explore(patients.X.iloc[40])
 """
 KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
 PATIENCE = 300_000  # Milliseconds. With no cache, the search has to be compiled
@@ -216,6 +218,12 @@ def check_the_ranges(widget):
     expect(widget).to_contain_text("Lower BMI from 34.0 to 18.5.")
 
 
+def check_that_text_stays_text(widget):
+    "Neither HTML nor a formula, in a control, the side effects or the cost."
+    expect(widget.get_by_text("<b>from $1 to $2</b>")).to_have_count(3)
+    expect(widget.locator("b, mjx-container")).to_have_count(0)
+
+
 def check_the_looks(page, widget):
     for theme, dark in (("JupyterLab Light", False), ("JupyterLab Dark", True)):
         execute(page, "apputils:change-theme", theme=theme)
@@ -244,6 +252,7 @@ def main():
         check_an_unlock(widget)
         check_too_many_actions(widget)
         check_the_ranges(page.locator(".acbfi-explore").nth(1))
+        check_that_text_stays_text(page.locator(".acbfi-explore").nth(1))
         check_the_looks(page, widget)
         browser.close()
 

@@ -112,6 +112,13 @@ def test_it_says_the_plan_and_its_cost():
     )
 
 
+def test_the_cost_names_a_band_that_no_plan_stops_at():
+    domain = Domain(mutable=["job"], levers={"job": Lever(order=list("abcd"), values=["c", "d"])})
+    widget = explainer_for(domain).explore(ROW)
+    widget.controls["job"].value = "d"
+    assert "job 3 1 for each step, and it steps over 'b'" in text_of(widget.readout)
+
+
 def test_there_is_one_verdict():
     widget = explainer_for(max_levers=1, policy={"a reserve": "sav >= 3"}).explore(ROW)
     widget.controls["amt"].value = 8
@@ -186,6 +193,14 @@ def test_no_control_pushes_a_lever_the_wrong_way():
     assert (shown(widget), widget.actions) == ({"a": 6, "b": 14}, {"a": 6})
 
 
+def test_a_lever_that_only_the_graph_can_put_where_it_is_locked():
+    widget = chain("up")
+    widget.controls["a"].value, widget.locks["b"].value = 4, True
+    assert shown(widget)["b"] == 16 and offered(widget, "a") == [4]
+    widget.best.click()
+    assert widget.actions == {"a": 4} and "No allowed plan" in widget.notice.value
+
+
 def test_a_fine_lever_still_takes_the_exact_plan():
     fine = pd.DataFrame({"x": np.linspace(0, 100, 50)})
     domain = Domain(mutable=["x"], levers={"x": Lever(step=0.01)})
@@ -243,9 +258,8 @@ def test_users_text_stays_text():
     assert len(notes) == 3 and all(
         "<b>" not in part.value and odd in text_of(part) for part in (widget.readout, *notes)
     )
-    assert not any(
-        control.description_allow_html or "$" in control.description for control in widget.controls.values()
-    )
+    for description in (control.description for control in widget.controls.values()):
+        assert "<b>" not in description and unescape(description) == odd.replace("$", "<span>$</span>")
 
 
 def test_it_shows_that_it_is_working_and_what_stopped_it():
