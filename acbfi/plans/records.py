@@ -430,10 +430,10 @@ def _records(labelled: LabelledResults) -> list[dict[str, Any]]:
         records[i]["filled"] = list(compress(columns, filled[i]))
     for key, rows in zip(_ORIGINS, (labelled.left_at, labelled.today), strict=True):
         differs = np.abs(rows - results.before) > 0
-        for record, cells in (
+        for record, moved in (
             zip(records, _changes(labelled, differs, rows), strict=True) if differs.any() else ()
         ):
-            record |= {key: cells} if cells else {}
+            record |= {key: moved} if moved else {}
     numbers = {
         "threshold": labelled.thresholds,
         "confidence": results.confidence,

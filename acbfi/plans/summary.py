@@ -6,17 +6,19 @@
 __all__ = ['Outcomes', 'outcomes_of', 'WordedTable', 'change_words', 'signed_with_interval', 'Summary', 'summary']
 
 # %% ../../nbs/internals/10_plans/09_summary.ipynb #eeebfe5b
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .._util.arrays import Flags, Floats
+from .._util.arrays import Flags, Floats, chunks
 from .._util.text import brief, html
 from ..domain.labels import Words
+from ..models.model import ROWS_PER_CALL
 from .labelled import LabelledResults
 from ..problem import Problem
-from ..scm.propagation import turns_of
+from ..scm.propagation import Actions, turns_of
 from ..scm.versions import VERSIONS
 from ..search.batches import progress_bar, threads
 from ..search.results import Status
@@ -54,21 +56,27 @@ def outcomes_of(
     if problem.tolerance and not problem.gives_way:
         brittle = judge_each(problem, X, after, thresholds).met & ~results.success[who]
 
-    def score_in(version: int) -> None:
-        versions = np.full(len(X), version + 1)
-        quantiles = graph.drawn_noise(versions, turns)
-        Y = graph.apply(X, A, problem.schema, by_feature=False, versions=versions, quantiles=quantiles)[0]
-        rows = np.flatnonzero((np.abs(Y - after) > 0).any(axis=1))
-        verdict = judge_each(problem, X[rows], Y[rows], thresholds[rows])
+    def score_in(some: slice) -> int:
+        "Fill in `some` of the versions, with one call of the model. How many they are."
+        versions, plans = np.divmod(np.arange(some.start * len(X), some.stop * len(X)), len(X))
+        quantiles, actions = (
+            graph.drawn_noise(versions + 1, turns[plans]),
+            Actions.of(A[plans])._replace(who=plans),
+        )
+        Y = graph.apply(X, actions, problem.schema, False, versions=versions + 1, quantiles=quantiles)[0]
+        differs = (np.abs(Y - after[plans]) > 0).any(axis=1)
+        versions, plans = versions[differs], plans[differs]
+        verdict = judge_each(problem, X[plans], Y[differs], thresholds[plans])
         scored = ~np.isnan(verdict.score)  # where the model refuses a version's row, the plan's own stands
-        scores[version, who[rows[scored]]] = verdict.score[scored]
-        met[version, who[rows[scored]]] = (verdict.met & ~brittle[rows])[scored]
+        cells = versions[scored], who[plans[scored]]
+        scores[cells], met[cells] = verdict.score[scored], (verdict.met & ~brittle[plans])[scored]
+        return int(some.stop - some.start)
 
+    groups = chunks(count, ROWS_PER_CALL // len(who) or 1) if len(who) else []
     with threads(n_jobs) as (each, _), progress_bar(count, progress, "Versions", "") as bar:
-        if len(who):
-            score_in(0)  # alone, as it refits the mechanisms for all of them
-        for _ in each(score_in, range(1, count)):
-            bar.update()
+        # The first runs alone, as it refits the mechanisms for all of them.
+        for done in chain(list(map(score_in, groups[:1])), each(score_in, groups[1:])):
+            bar.update(done)
     return Outcomes(met_before, scores - results.score_before, met)
 
 # %% ../../nbs/internals/10_plans/09_summary.ipynb #ec8cf6eb

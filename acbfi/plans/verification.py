@@ -6,7 +6,7 @@
 __all__ = ['recheck']
 
 # %% ../../nbs/internals/10_plans/07_verification.ipynb #d3d77778
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
 from typing import Any
@@ -22,6 +22,7 @@ from ..problem import Problem
 from ..search.acceptance import Assessment, assess
 from ..search.results import ResultArrays, Settings, Status
 from ..search.thresholds import by_goal, read_thresholds
+from ..search.what_if import treated_alike
 from ..table.columns import Numbers
 from ..table.schema import Rows, read_rows
 
@@ -43,6 +44,17 @@ def _objection(problem: Problem, j: int, now: float, value: float) -> str | None
     return problem.features.objection(j, now, value)
 
 
+def _in_question(problem: Problem, j: int, now: Floats, new: Floats) -> Iterator[int]:
+    "Those of these moves of feature `j` that may have an objection."
+    column = problem.features.each[j].column
+    plain = np.fmax(now, new) < (np.inf if isinstance(column, Numbers) else len(column.labels))
+    yield from np.flatnonzero(~(plain := plain & ~np.isnan(new))).tolist()
+    who = np.flatnonzero(plain)
+    for kind in treated_alike(problem.features, j, now[who], new[who]):
+        if _objection(problem, j, now[who[kind[0]]], new[who[kind[0]]]):
+            yield from who[kind].tolist()
+
+
 def _read(
     problem: Problem, labelled: LabelledResults
 ) -> tuple[Problem, Floats, Floats, Floats, dict[int, str]]:
@@ -58,7 +70,7 @@ def _read(
             faults |= dict.fromkeys(who, f"{name!r} is no longer a feature.")
             continue
         A[who, j] = after.X[who, j]
-        for i in who:
+        for i in (who[k] for k in _in_question(problem, j, before.X[who, j], A[who, j])):
             if objection := _objection(problem, j, before.X[i, j], A[i, j]):
                 faults.setdefault(i, objection)
     for i in np.flatnonzero(results.status == Status.invalid_row).tolist():

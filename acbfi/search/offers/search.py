@@ -223,7 +223,7 @@ class _Search:
         "Change the chosen offers. `broadly`, change their rivals too, and keep every result to choose from."
         trial, idle, limit = self.trial, 0, self.trial.work + _WORK
         while self.chosen and idle < _PATIENCE * (1 + broadly) and trial.work < limit:
-            before = sorted(self.chosen)
+            before, new = sorted(self.chosen), list[Offer]()
             for k in before:
                 offers = self._neighbours([k])
                 if not broadly and offers:
@@ -235,7 +235,8 @@ class _Search:
                         for i in np.argsort(totals[1:], kind="stable")[:2]
                         if totals[1 + i] < totals[0]
                     ]
-                trial.add(offers)
+                new += offers
+            trial.add(new)
             if broadly:
                 trial.add(self._from_rivals())
             self._swap()
