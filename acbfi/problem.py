@@ -11,11 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ._util.arrays import Flags, Floats, Ints
-from ._util.checks import check_amount, check_count, is_whole
+from ._util.checks import as_tuple, check_amount, check_count, is_whole
 from ._util.text import Name
 from .conditions import Challenger, Condition, ModelCondition, Policy, flag_banned, together
 from .conditions.plausibility import plausibility_of
@@ -42,6 +43,20 @@ from .trends import Effect, Trends, average_effects, fit_trends
 
 # %% ../nbs/internals/07_problem/04_problem.ipynb #de8cbc5d
 DEFAULT_TOLERANCE = 0.25
+
+
+_KEPT = 4
+_limited: WeakKeyDictionary[Propagator, dict[str, Propagator]] = WeakKeyDictionary()
+
+
+def _limited_graph(graph: Propagator, exclude: Iterable[Name], levers: Mapping[Name, Lever]) -> Propagator:
+    "The last few are kept, since each has its own steps and its own layout for the search."
+    exclude, levers = as_tuple("exclude", exclude), Domain(levers=levers).levers
+    kept, key = _limited.get(graph, {}), repr((exclude, dict(levers)))  # as text, 1 and True differ
+    if key not in kept:
+        limited = replace(graph, features=graph.features.limited(exclude, levers))
+        kept = _limited[graph] = dict([*list(kept.items())[1 - _KEPT :], (key, limited)])
+    return kept[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -340,9 +355,9 @@ class Problem:
 
     def limited(self, exclude: Iterable[Name], levers: Mapping[Name, Lever]) -> "Problem":
         "This problem under one person's limits."
-        features = self.features.limited(exclude, levers)
+        graph, conditions = _limited_graph(self.propagator, exclude, levers), self.conditions
+        features = graph.features
         excluded = (*self.excluded, *(j for j in self.features.levers if j not in features.levers))
-        graph, conditions = replace(self.propagator, features=features), self.conditions
         if any(features.schema.position(name) in graph.mechanisms for name in levers):
             conditions = (
                 *(each for each in conditions if not isinstance(each, Bound)),

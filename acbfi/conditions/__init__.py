@@ -9,6 +9,7 @@ __all__ = ['Condition', 'together', 'row_keys', 'OwnGoals', 'ModelCondition', 'C
 # %% ../../nbs/internals/07_problem/01_conditions.ipynb #2e87b6fa
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -22,7 +23,7 @@ from ..expressions.terms import Term, constant, operation, reading
 from ..models.compiled.fast_copy import FastCopy
 from ..models.compiled.margins import Requirement
 from ..models.goal import Goal
-from ..models.model import ROWS_PER_CALL, Model, Verdict, judge_rows
+from ..models.model import FEW_ROWS, ROWS_PER_CALL, Model, Verdict, judge_rows, on_one_thread
 from ..models.validation import rounding_at
 from ..table.features import Features
 from ..table.schema import Schema
@@ -146,7 +147,9 @@ class ModelCondition(Condition):
 
     def judge(self, schema: Schema, X: Floats, Y: Floats, final: bool = True) -> Verdict:
         # A model that can be read is quick, so that a call's overhead counts for more than a wait for Ctrl-C.
-        verdict = judge_rows([self.model], schema, Y, final, ROWS_PER_CALL * (8 if self.copy else 1))[0]
+        per_call = ROWS_PER_CALL * (8 if self.copy else 1)
+        with on_one_thread() if self.copy and self.copy.forests and len(Y) <= FEW_ROWS else nullcontext():
+            verdict = judge_rows([self.model], schema, Y, final, per_call)[0]
         if self.own is None:
             return verdict
         score, intervals = verdict.score, self.intervals(X)

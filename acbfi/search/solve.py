@@ -108,10 +108,10 @@ def accept_proof(
 
 
 def ties_should_hold(problem: Problem) -> bool:
-    "A tied vote goes to the first class, and a threshold includes its ends."
-    return (problem.gives_way or not problem.tolerance) and not any(
-        model.by_label and model.label for model in problem.models
-    )
+    "A tied vote goes to the first class, and a threshold includes its ends. Boosted trees tie only by chance."
+    boosted = any(copy.model.by_label and not each.votes for copy in problem.copies for each in copy.forests)
+    loses_ties = any(model.by_label and model.label for model in problem.models)
+    return (problem.gives_way or not problem.tolerance) and not boosted and not loses_ties
 
 
 class _Attempt(NamedTuple):

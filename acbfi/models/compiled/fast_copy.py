@@ -9,7 +9,7 @@ __all__ = ['FastCopy', 'copy_of']
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,11 @@ class FastCopy:
     coverages: list[Coverage]
     cut_offs: CutOffs  # For other thresholds than the model's own
 
+    @cached_property
+    def forests(self) -> list[Margin]:
+        "The margins that have trees."
+        return [key for key in self.inputs if isinstance(key, Margin) and len(key.roots)]
+
     def _inputs(self, X: Floats) -> Floats:
         inputs = np.zeros((len(X), len(self.inputs)))
         for k, key in enumerate(self.inputs):
@@ -102,10 +107,13 @@ class FastCopy:
                 inputs[:, k] = key(X)
         return inputs
 
+    @cached_property
+    def _errors(self) -> Floats:
+        return np.array([key.tolerance if isinstance(key, Margin) else key.error for key in self.inputs])
+
     def _bounds(self, X: Floats) -> tuple[Floats, Floats]:
-        errors = np.array([key.tolerance if isinstance(key, Margin) else key.error for key in self.inputs])
         centres = self._inputs(X)
-        return bounds(self.programs, centres - errors, centres + errors)
+        return bounds(self.programs, centres - self._errors, centres + self._errors)
 
     def judge(self, X: Floats) -> Verdict:
         "Nearly what the real model says of each row."
