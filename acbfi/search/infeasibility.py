@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Floats, Ints, kernel_ready, rows_in_budget
+from .._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import count_upto, kernel
 from .._util.text import brief, joined, listing
 from ..conditions import together
@@ -155,8 +155,18 @@ def _nearest_steps(feature: Feature, values: Floats, excluded: bool) -> Floats:
     return np.asarray(steps[np.searchsorted((steps[1:] + steps[:-1]) / 2, values)])
 
 
-def _drawn_back(problem: Problem, X: Floats, A: Floats) -> Floats:
-    "The plans `A`, each breaking its limit by as little as was found to meet the goal."
+def _holds(problem: Problem, X: Floats, A: Floats) -> Flags:
+    return assess(problem, X, A).holds
+
+
+def _seems_to_hold(problem: Problem, X: Floats, A: Floats) -> Flags:
+    Y, cost = problem.apply(X, A)
+    return problem.guide(Y, before=X).met & np.isfinite(cost)
+
+
+def _halved(
+    problem: Problem, X: Floats, A: Floats, judge: Callable[[Problem, Floats, Floats], Flags]
+) -> Floats:
     culprits = np.array([_past_a_limit(problem, *each) for each in zip(X, A, strict=True)])
     features, best = _with_the_excluded(problem), A.copy()
     for j in np.unique(culprits[culprits >= 0]).tolist():
@@ -169,12 +179,25 @@ def _drawn_back(problem: Problem, X: Floats, A: Floats) -> Floats:
             nearer = ((values - own) * (best[who, j] - values) > 0) & ~np.isin(values, feature.codes)
             holds = nearer & (np.abs(values - own) >= (feature.lever.min_change or 0))
             if holds.any():
-                holds[holds] = assess(problem, X[who[holds]], trial[holds]).holds
+                holds[holds] = judge(problem, X[who[holds]], trial[holds])
             best[who[holds]] = trial[holds]
             enough = (values - best[who, j]) * (far - own) >= 0
             near, far = np.where(enough, near, middle), np.where(enough, middle, far)
     still = culprits == [_past_a_limit(problem, *each) for each in zip(X, best, strict=True)]
     return np.where(still[:, None], best, A)
+
+
+def _drawn_back(problem: Problem, X: Floats, A: Floats) -> Floats:
+    "The plans `A`, each breaking its limit by as little as was found to meet the goal."
+    best, unsure = A.copy(), np.ones(len(A), bool)
+    if problem.copies and not problem.robust:  # the copies halve, and the real model is asked once
+        best = _halved(problem, X, A, _seems_to_hold)
+        unsure &= (np.abs(best - A) > 0).any(axis=1)
+        if unsure.any():
+            unsure[unsure] = ~_holds(problem, X[unsure], best[unsure])
+    if unsure.any():
+        best[unsure] = _halved(problem, X[unsure], A[unsure], _holds)
+    return best
 
 
 def _advice(problem: Problem, x: Floats, actions: Floats) -> str:
@@ -370,9 +393,9 @@ def policy_note(problem: Problem, x: Floats) -> str:
 
 
 def shortfall(problem: Problem, score: Floats) -> Floats:
-    "How far each score is from those that meet the goal."
+    "How far each score is from those that meet the goal. Infinite for NaN."
     low, high = problem.goal.interval
-    return np.asarray(np.nan_to_num(np.maximum(np.maximum(low - score, score - high), 0), nan=np.inf))
+    return np.asarray(np.fmin(np.maximum(np.maximum(low - score, score - high), 0), np.inf))
 
 
 def progress_note(problem: Problem, now: float, reached: float) -> str:
