@@ -1,4 +1,4 @@
-"""Fails if the widget misbehaves in JupyterLab: `python tests/check_widget.py`.
+"""Fails if the widget, or a stored report, misbehaves in JupyterLab: `python tests/check_widget.py`.
 
 It needs `pip install playwright`, the `notebooks` extra, and Chromium on the PATH.
 """
@@ -23,6 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 # The sign of work is only there while the search runs, so the first search waits until it has been seen.
 NOTEBOOK = """
 import dataclasses, pathlib, time
+import nbformat
 from sklearn.model_selection import train_test_split
 from xgboost import XGBClassifier
 
@@ -34,6 +35,10 @@ X = data.X.astype(dict.fromkeys(data.X.select_dtypes(exclude="number"), "categor
 train, test, y, _ = train_test_split(X, data.y, random_state=0)
 model = XGBClassifier(n_estimators=100, max_depth=3, learning_rate=0.05, enable_categorical=True, n_jobs=1)
 bank, applicant = Explainer(model.fit(train, y), train, data.domain, desired=0, threshold=0.7), test.loc[[496]]
+
+shown = get_ipython().display_formatter.format(bank.report(applicant))[0]
+cell = nbformat.v4.new_code_cell("report", outputs=[nbformat.v4.new_output("display_data", shown)])
+nbformat.write(nbformat.v4.new_notebook(cells=[cell]), "stored.ipynb")
 
 def search_once_seen(*arguments, search=acbfi.widget.best_with_locks):
     while not pathlib.Path("seen").exists():
@@ -123,6 +128,20 @@ def lever(widget, name):
     return widget.locator(".acbfi-lever").filter(has=widget.page.locator(".widget-label", has_text=name))
 
 
+def press(row, key):
+    "Move a slider, once the widgets have finished answering."
+    expect(row.page.locator(".acbfi-working")).to_have_count(0)
+    expect(row.locator(".slider[disabled]")).to_have_count(0)
+    row.get_by_role("slider").press(key)
+
+
+def start_again(widget):
+    widget.get_by_role("button", name="Start again").click()
+    expect(widget.get_by_role("checkbox", checked=True)).to_have_count(0)
+    expect(widget).to_contain_text("isn't met yet")
+    expect(widget.get_by_role("status")).to_have_count(0)
+
+
 def expect_verdict(widget, mark):
     expect(widget.locator(".acbfi-verdict")).to_contain_text(mark)
     expect(widget.get_by_role("status")).to_have_count(0)
@@ -153,15 +172,14 @@ def check_a_lock(widget):
     "The graph shortens the term of a smaller loan, unless it is locked."
     amount, term = lever(widget, "loan amount"), lever(widget, "loan term")
     months = term.locator(".widget-readout")
-    widget.get_by_role("button", name="Start again").click()
-    expect(widget).to_contain_text("isn't met yet")
-    amount.get_by_role("slider").press("Home")
+    start_again(widget)
+    press(amount, "Home")
     expect(term).to_contain_text("from 36 months · side effect")
     expect(widget.locator("section").filter(has_text="side effects")).to_contain_text(months.inner_text())
-    widget.get_by_role("button", name="Start again").click()
+    start_again(widget)
     expect(months).to_have_text("36 months")
     term.get_by_role("checkbox").check()
-    amount.get_by_role("slider").press("Home")
+    press(amount, "Home")
     expect(term).to_contain_text("now 36 months · held")
     ask_for_the_best(widget, "keeps the locks")
     expect(months).to_have_text("36 months")
@@ -171,8 +189,7 @@ def check_a_lock(widget):
 
 
 def check_an_unlock(widget):
-    widget.get_by_role("button", name="Start again").click()
-    expect(widget).to_contain_text("isn't met yet")
+    start_again(widget)
     for lock in widget.get_by_role("checkbox").all():
         lock.check()
     ask_for_the_best(widget, "No allowed plan")
@@ -182,15 +199,14 @@ def check_an_unlock(widget):
 
 
 def check_too_many_actions(widget):
-    widget.get_by_role("button", name="Start again").click()
-    expect(widget.get_by_role("checkbox", checked=True)).to_have_count(0)
+    start_again(widget)
     for name, key in {
         "checking": "End",
         "savings": "End",
         "loan amount": "Home",
         "loan term": "Home",
     }.items():
-        lever(widget, name).get_by_role("slider").press(key)
+        press(lever(widget, name), key)
         expect(lever(widget, name)).to_contain_text("changed")
     expect(widget).to_contain_text("That is 4 actions")
     expect_verdict(widget, "✗")
@@ -199,22 +215,22 @@ def check_too_many_actions(widget):
 def check_the_ranges(widget):
     "Glucose may only be lowered, and falls with BMI. So each narrows the other's slider, whose ends must follow."
     glucose, bmi = lever(widget, "blood glucose"), lever(widget, "BMI")
-    bmi.get_by_role("slider").press("Home")
+    press(bmi, "Home")
     expect(glucose).to_contain_text("side effect")
     followed = glucose.locator(".widget-readout").inner_text()
-    glucose.get_by_role("slider").press("Home")
+    press(glucose, "Home")
     expect(widget).to_contain_text("to 70 mg/dL")
-    glucose.get_by_role("slider").press("End")
+    press(glucose, "End")
     expect(glucose).to_contain_text("side effect")
     expect(glucose.locator(".widget-readout")).to_have_text(followed)
-    widget.get_by_role("button", name="Start again").click()
+    start_again(widget)
     expect(glucose.locator(".widget-readout")).to_have_text("180 mg/dL")
     glucose.get_by_role("checkbox").check()
     expect(bmi).to_contain_text("limited by the lock on blood glucose")
     glucose.get_by_role("checkbox").uncheck()
     expect(bmi).not_to_contain_text("limited")
     expect(bmi.locator(".widget-readout")).to_have_text("34.0")
-    bmi.get_by_role("slider").press("Home")
+    press(bmi, "Home")
     expect(widget).to_contain_text("Lower BMI from 34.0 to 18.5.")
 
 
@@ -222,6 +238,16 @@ def check_that_text_stays_text(widget):
     "Neither HTML nor a formula, in a control, the side effects or the cost."
     expect(widget.get_by_text("<b>from $1 to $2</b>")).to_have_count(3)
     expect(widget.locator("b, mjx-container")).to_have_count(0)
+
+
+def check_a_stored_report(page):
+    "Its notebook isn't signed, so JupyterLab strips whatever it doesn't trust."
+    execute(page, "docmanager:open", path="stored.ipynb", kernelPreference={"shouldStart": False})
+    stored = page.locator(".jp-NotebookPanel").filter(has_not=page.locator(".acbfi-explore"))
+    output = stored.locator(".jp-OutputArea").first
+    expect(output.get_by_text("guarantor").first).to_be_visible()
+    expect(output).to_contain_text("loan term", ignore_case=True)
+    assert not page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(0).trusted")
 
 
 def check_the_looks(page, widget):
@@ -254,6 +280,7 @@ def main():
         check_the_ranges(page.locator(".acbfi-explore").nth(1))
         check_that_text_stays_text(page.locator(".acbfi-explore").nth(1))
         check_the_looks(page, widget)
+        check_a_stored_report(page)
         browser.close()
 
 
