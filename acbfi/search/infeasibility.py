@@ -16,7 +16,7 @@ import numpy as np
 from .._util.arrays import Flags, Floats, Ints, kernel_ready, rows_in_budget
 from .._util.kernels import count_upto, kernel
 from .._util.text import brief, joined, listing
-from ..conditions import together
+from ..conditions import row_keys, together
 from ..domain.lever import Lever
 from ..models.model import Verdict
 from ..problem import Problem
@@ -127,10 +127,14 @@ def _climb(problem: Problem, X: Floats) -> list[Floats]:
     "Each person's best allowed actions, and some that each break one limit."
     levers = np.array(problem.features.levers, dtype=np.int64)
     values = _allowed(problem.features, X, levers)
-    path = [np.full(X.shape, np.nan)]
+    path, climbing = [np.full(X.shape, np.nan)], np.arange(len(X))
     for _ in range(min(problem.max_levers, len(levers)) + 1):
-        unused = np.isnan(path[-1][:, levers, None])
-        path.append(_best_step(problem, X, path[-1], levers, np.where(unused, values, np.nan)))
+        path.append(path[-1].copy())
+        if len(climbing):  # whoever gained nothing from a step would only try the same values again
+            A = path[-1][climbing]
+            unused = np.where(np.isnan(A[:, levers, None]), values[climbing], np.nan)
+            path[-1][climbing] = stepped = _best_step(problem, X[climbing], A, levers, unused)
+            climbing = climbing[(np.isnan(stepped) != np.isnan(A)).any(axis=1)]
     best, (suspects, beyond) = path[-2], _forbidden(problem, X)
     # Move one of the best plan's own levers further, or swap its last for another.
     spare = (~np.isnan(best)).sum(axis=1) < problem.max_levers
@@ -278,8 +282,13 @@ def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     # A limit isn't to blame if the nearest values within it do as well.
     allowed = [best, *_on_the_grid(problem, X, further), *_on_the_grid(problem, X, swapped)]
     A = np.array([*allowed, further, swapped, longer])
-    assessed = assess(problem, np.tile(X, (len(A), 1)), A.reshape(-1, X.shape[1]))
-    holds, advice = assessed.holds.reshape(A.shape[:2]), [""] * len(X)
+    # Most of a person's tries are the same plan, which is scored once.
+    who, tries = np.tile(np.arange(len(X)), len(A)), A.reshape(-1, X.shape[1])
+    _, first, places = np.unique(
+        row_keys(np.column_stack([who, tries])), return_index=True, return_inverse=True
+    )
+    assessed, places = assess(problem, X[who[first]], tries[first]), places.reshape(A.shape[:2])
+    holds, advice = assessed.holds[places], [""] * len(X)
     if len(hinted := np.flatnonzero(holds.any(axis=0) & ~holds[: len(allowed)].any(axis=0))):
         plans = _drawn_back(problem, X[hinted], A[holds[:, hinted].argmax(axis=0), hinted])
         for i, actions in zip(hinted, plans, strict=True):
@@ -287,7 +296,7 @@ def hints(problem: Problem, X: Floats) -> tuple[Floats, Verdict, list[str]]:
     stuck = np.flatnonzero(~holds[: len(allowed)].any(axis=0))
     for i, note in zip(stuck, _fill_advice(problem, X[stuck]), strict=True):
         advice[i] = " ".join(filter(None, [advice[i], note]))
-    rows = holds[: len(allowed)].argmax(axis=0) * len(X) + np.arange(len(X))
+    rows = places[holds[: len(allowed)].argmax(axis=0), np.arange(len(X))]
     return (
         assessed.actions[rows],
         Verdict._make(column[rows] for column in together(assessed.verdicts)),
@@ -400,8 +409,7 @@ def shortfall(problem: Problem, score: Floats) -> Floats:
 
 def progress_note(problem: Problem, now: float, reached: float) -> str:
     (far, near), words = shortfall(problem, np.array([now, reached])), problem.features.words
-    before, after = words.score(problem.goal, now), words.score(problem.goal, reached)
-    if not 0 < near < far or before == after:
+    if not 0 < near < far or (after := words.score(problem.goal, reached)) == words.score(problem.goal, now):
         return ""
     return f"Allowed actions can bring the {words.score_noun(problem.goal)} to {after}, which falls short."
 
