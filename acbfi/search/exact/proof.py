@@ -7,8 +7,10 @@ __all__ = ['WORK_LIMIT', 'NEAR_TIES', 'LEAVES', 'Proof', 'exact_search']
 
 # %% ../../../nbs/07_exact_search.ipynb #7e6c106d
 import math
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,18 +192,28 @@ def _run_worker(problem: Problem, memory: int, people: _People) -> None:
         people.next[0] = len(people.rows)  # after an interrupt, the other threads stop too
 
 
-_PEOPLE_PER_THREAD = 8  # Fewer take less time than starting it
+_PEOPLE_PER_THREAD = 8  # Fewer take less time than waking it
+_MOST_THREADS = 256
+
+
+@lru_cache(maxsize=1)
+def _helpers(process: int) -> ThreadPoolExecutor:
+    "Threads that are started as needed and then kept. A forked `process` has none of its parent's."
+    return ThreadPoolExecutor(_MOST_THREADS, "acbfi")
 
 
 def _search_everyone(problem: Problem, memory: int, people: _People) -> None:
     threads = 1 if people.until_first else min(problem.threads, len(people.rows) // _PEOPLE_PER_THREAD)
     if threads < 2:
         return _run_worker(problem, memory, people)
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(_run_worker, problem, memory, people) for _ in range(threads - 1)]
+    others = [_helpers(os.getpid()).submit(_run_worker, problem, memory, people) for _ in range(threads - 1)]
+    try:
         _run_worker(problem, memory, people)
-        for other in others:
-            other.result()
+    finally:
+        started = [other for other in others if not other.cancel()]
+        wait(started)
+    for other in started:
+        other.result()
 
 # %% ../../../nbs/07_exact_search.ipynb #ead04243
 def _search_once(
