@@ -28,7 +28,7 @@ from .suggest.suggest import suggest_domain
 Domain._suggester = suggest_domain
 
 # %% ../nbs/reference/01_api.ipynb #6c0042ab
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _all_ = [
     Explainer,
     Domain,
