@@ -350,7 +350,7 @@ def _best(guarded: Problem, X: Floats, give_way: bool = False) -> ResultArrays:
             results.status[i], results.note[i] = Status.invalid_row, now.why_refused(i)
         else:
             results.note[i] = " ".join(
-                filter(None, [policy_note(problem, X[i]), *unmovable_notes(problem, X[i])])
+                filter(None, [policy_note(problem, X[i]), *unmovable_notes(problem, X[i : i + 1])])
             )
     return results
 

@@ -414,8 +414,7 @@ def progress_note(problem: Problem, now: float, reached: float) -> str:
     return f"Allowed actions can bring the {words.score_noun(problem.goal)} to {after}, which falls short."
 
 
-def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
-    "Sentences on the levers that the person `x` can't use, for a gap or for something that was assumed of the column."
+def _unmovable(problem: Problem, x: Floats) -> list[str]:
     features, notes, missing = problem.features, [], np.isnan(x).tolist()
     levers = [j for j in features.levers if not features.is_open_gap(j, x[j])]
     if gaps := [features.words.name(problem.schema.names[j]) for j in levers if missing[j]]:
@@ -447,3 +446,13 @@ def unmovable_notes(problem: Problem, x: Floats) -> list[str]:
                 f"as this row lacks {joined(lacking)}."
             )
     return notes
+
+
+def unmovable_notes(problem: Problem, X: Floats) -> list[str]:
+    "For each person, the levers that they can't use, for a gap or for something that was assumed of the column."
+    features = problem.features
+    stuck = np.isnan(_allowed(features, X, np.array(features.levers, np.int64))[:, :, 0]).any(axis=1)
+    stuck |= np.isnan(features.without_codes(X)).any(axis=1)
+    return [
+        " ".join(_unmovable(problem, x)) if any_stuck else "" for x, any_stuck in zip(X, stuck, strict=True)
+    ]

@@ -221,9 +221,9 @@ def _climb(batch: _Batch, people: Ints) -> None:
 def _explain(batch: _Batch, people: Ints, with_obstacles: bool) -> None:
     problem, results, X = batch.problem, batch.results, batch.results.before[people]
     obstacles = in_the_way(problem, X, partial(solve, explain=False)) if with_obstacles else [""] * len(X)
-    for i, x, obstacle in zip(people, X, obstacles, strict=True):
+    for i, x, obstacle, unmovable in zip(people, X, obstacles, unmovable_notes(problem, X), strict=True):
         progress = progress_note(for_person(problem, x), results.score_before[i], batch.reached[i])
-        notes = results.note[i], obstacle, *unmovable_notes(problem, x), policy_note(problem, x), progress
+        notes = results.note[i], obstacle, unmovable, policy_note(problem, x), progress
         results.note[i] = " ".join(filter(None, notes))
 
 # %% ../../nbs/internals/09_search/08_solve.ipynb #dbcc65c9
