@@ -149,9 +149,7 @@ def _notice(best: Best, locks: Locks, wording: PlanWording) -> str:
         )
     if best.actions is None:
         return notice
-    return (
-        f"{notice} These are the most helpful changes that were found, and they still fall short. {best.note}"
-    )
+    return f"{notice} These changes help, but they fall short. {best.note}".rstrip()
 
 # %% ../nbs/internals/12_report/03_widget.ipynb #f07b1fdf
 _MOST_CHOICES = 250  # On each side of the person's value

@@ -27,6 +27,7 @@ UNREADABLE = [
     r": [^.\d]+\. This is too",  # a label that is too high or too low
     r": (?:(?:yes|no|True|False)\.|0 [a-zµ])",
     r"from (\S+) to \1[ .,]|it is ([^,]+) now, and would be \2 by then",
+    r"closest|nearest|\bbest\b",  # `improve` leaves out some levers, so its plan needn't be
     r"refus|declin|reject|requirements|optimal|infeasible|\blever|\bnan\b|None\b(?! of)",
 ]
 
@@ -86,7 +87,7 @@ def check_scheduled_reports(explainer, rows, periods, **limits):
     for label, schedule, plan in zip(rows.index, schedules, plans, strict=True):
         text = read(explainer.report(rows.loc[[label]], periods=periods, period_name="month", **limits))
         advice = text.partition("What you can do")[2].partition("Other ways")[0]
-        waits = [int(months) for months in re.findall(r"(?:target|closest:) in (\d+) months?, by \d", text)]
+        waits = [int(months) for months in re.findall(r"(?:target|would help) in (\d+) months?, by \d", text)]
         assert waits == sorted(waits) and all(months <= periods for months in waits)
         if schedule.success:
             assert waits[:1] == [schedule.periods] if schedule.periods else "no waiting" in advice
@@ -256,3 +257,35 @@ def test_a_notebook_that_drops_the_frame_still_shows_the_words():
     shown = re.sub("<iframe.*</iframe>", "", report._repr_html_())
     assert "<b>" not in shown and "font" not in shown
     assert [line.removeprefix("• ") for line in lines_of(shown)] == lines_of(report.html)
+
+
+def test_an_unlabelled_boolean_reads_as_yes_or_no():
+    X = pd.DataFrame({"autopay": [True, False] * 5, "late": [True] * 5 + [False] * 5})
+    explainer = Explainer(
+        lambda rows: 1.0 * rows.autopay,
+        X,
+        Domain(mutable=["autopay"]),
+        desired=(1, None),
+        policy={"ours": "autopay"},
+    )
+    page = explainer.report({"autopay": False, "late": True}).html
+    assert "Change autopay from no to yes." in page and "needs autopay to be yes." in page
+    assert not re.search("True|False", page)
+
+
+def test_a_periods_name_may_be_plural_but_not_blank():
+    explainer, row = saver(lambda rows: rows.savings / 800), {"savings": 0, "age": 38}
+    assert "in 8 months, by" in explainer.report(row, periods=9, period_name="months").html
+    for name in (" ", None):
+        with pytest.raises(ValueError, match="period_name must be"):
+            explainer.report(row, periods=9, period_name=name)
+
+
+@pytest.mark.parametrize("gap", [np.nan, -9])
+def test_no_plan_names_a_lever_that_has_no_value(gap):
+    X = pd.DataFrame({"bmi": [*range(20, 40), gap]})
+    domain = Domain(mutable=["bmi"], levers={"bmi": Lever(codes=[-9])})
+    explainer = Explainer(lambda rows: 1.0 * rows.bmi.between(20, 25), X, domain, desired=(1, None))
+    assert "We have no value for bmi, so" in read(explainer.report({"bmi": gap}))
+    for row in ({"bmi": 30}, {"bmi": gap}):
+        assert "no value" not in read(explainer.report(row, exclude=["bmi"]))

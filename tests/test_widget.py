@@ -419,3 +419,19 @@ def test_locks_hold_for_everyone_who_is_declined(name, children, parent):
     (ticks, scores), real = zip(*said, strict=True), model.predict_proba(ends.astype(frame.dtypes))[:, 0]
     assert list(ticks) == (real >= 0.7).tolist() and len(declined) > 80 and sum(ticks) > 20
     assert scores == pytest.approx(1 - real if name == "diabetes" else real, abs=0.0051)
+
+
+def test_changes_that_fall_short_never_replace_better_ones_made_by_hand():
+    grid = pd.DataFrame(product(range(11), range(41)), columns=["steady", "wavy"])
+    explainer = Explainer(
+        lambda rows: rows.steady + 0.3 * np.cos(np.pi * rows.wavy),
+        grid,
+        Domain(immutable=[]),
+        desired=(20, None),
+    )
+    widget = explainer.explore({"steady": 0, "wavy": 1})
+    widget.best.click()
+    assert widget.actions == {"steady": 10} and "These changes help, but" in text_of(widget.notice)
+    widget.controls["wavy"].value = 2
+    widget.best.click()
+    assert widget.actions == {"steady": 10, "wavy": 2} and text_of(widget.notice).endswith("meets the goal.")

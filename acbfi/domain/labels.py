@@ -228,6 +228,8 @@ class Words:
     def value(self, feature: Name, value: Any, exact: bool = False) -> str:
         "One value. An `exact` one, such as a target, gets all the digits that it needs."
         label, value = self.label(feature), plain(value)
+        if isinstance(value, bool) and value not in label.categories:
+            return "yes" if value else "no"
         if not _is_amount(label, value):
             return label.categories.get(value) or in_full(None if value != value else value)
         return _shown(label, [value], lambda seen: not exact or seen == float(value))[0]

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from .._util.arrays import Floats
 from .._util.storage import write_atomically
 from .._util.text import Name, capitalised, counted, html, sentence
 from ..diagnosis.person import Diagnosis
@@ -103,6 +104,15 @@ class ScheduleText:
     steps: Sequence[tuple[str, list[str]]]
 
 
+def _period_name(given: str) -> str:
+    "The name of one period. A unit of the calendar may come in the plural."
+    if not isinstance(given, str) or not (name := given.strip()):
+        raise ValueError(
+            f"period_name must be what one period is called, such as 'month', not {given!r:.80}."
+        )
+    return name[:-1] if name.casefold().removesuffix("s") in _CALENDAR and name[-1] in "sS" else name
+
+
 def _when(wording: ScheduleWording, today: date) -> str:
     if (unit := _CALENDAR.get(wording.period_name.casefold())) is None:
         return f"in {wording.duration}"
@@ -154,7 +164,7 @@ def _today() -> date:
 
 
 def advice_for_today(problem: Problem, plans: Sequence[Plan], improve: Callable[[], Plan]) -> Advice:
-    "From one person's alternative `plans`, or else from the best that they can do."
+    "From one person's alternative `plans`, or else from what would help."
     shown = [plan for plan in (plans if plans[0].success else [improve()]) if plan.actions]
     return Advice(plans[0].status, [(plan, _plan_text(problem, plan)) for plan in shown])
 
@@ -167,7 +177,7 @@ def advice_over_time(
     period_name: str,
 ) -> Advice:
     "From the person's schedule, and one for the levers of each other plan."
-    first, today = schedule_without([]), _today()
+    period_name, first, today = _period_name(period_name), schedule_without([]), _today()
     chosen = {frozenset(first.plan.actions): first._wording} if first.success else {}
     if not first.success and (closest := closest_in_time(first)) is not None:
         chosen[frozenset()] = closest
@@ -209,6 +219,15 @@ def _is_risk(problem: Problem) -> bool:
     return problem.goal.horizon is not None and low <= 0
 
 
+def _unused_levers(problem: Problem, x: Floats, exclude: Sequence[Name]) -> tuple[str, str]:
+    "Those that the call left out, and those of the rest that the person `x` has no value for."
+    features, names = problem.features, problem.schema.names
+    gaps = np.isnan(features.without_codes(x)) & ~features.open_gaps(x)
+    excluded = [names[j] for j in features.levers if names[j] in exclude]
+    unknown = [names[j] for j in features.levers if gaps[j] and names[j] not in exclude]
+    return either(list(map(features.words.name, excluded))), either(list(map(features.words.name, unknown)))
+
+
 def report_variables(problem: Problem, now: Plan, advice: Advice, reference: object = None) -> dict[str, Any]:
     "What a template is given. `now` is the person's answer from `prescribe`."
     words, goal, labelled = problem.features.words, problem.goal, labelled_results(now)
@@ -221,7 +240,7 @@ def report_variables(problem: Problem, now: Plan, advice: Advice, reference: obj
         elif _shows_a_gain(problem, now.score_before, plan.score_after):
             closest, scores["With these changes"] = text, plan.score_after
     failed = [] if met else list(now.diagnosis.failed_policies)
-    excluded = [j for j in problem.features.levers if problem.schema.names[j] in labelled.settings.exclude]
+    excluded, unknown = _unused_levers(problem, x, labelled.settings.exclude)
     return {
         "date": _today(),
         "id": labelled.index[0],
@@ -240,7 +259,8 @@ def report_variables(problem: Problem, now: Plan, advice: Advice, reference: obj
         "closest": closest,
         "alternatives": texts[1:],
         "obstacle": "" if met or texts else advice.obstacle,
-        "excluded": either([words.name(problem.schema.names[j]) for j in excluded]),
+        "excluded": excluded,
+        "unknown": unknown,
         "picture": score_picture(problem, scores),
         "schedule": advice.schedule,
     }

@@ -19,6 +19,7 @@ from ..expressions.terms import operation, reading
 from ..problem import Problem
 from .acceptance import assess
 from .improvement import for_improving, improve
+from .infeasibility import shortfall
 from .results import Status
 from .solve import solve
 from ..table.feature import Feature
@@ -153,7 +154,7 @@ def objections(problem: Problem, x: Floats, actions: Floats) -> list[str]:
 class Best(NamedTuple):
     "What the search made of some locks."
 
-    actions: Floats | None  # If there is no plan, those of `improve`; `None` if nothing helps
+    actions: Floats | None  # If there is no plan, those of `improve`; `None` if they are no help
     status: Status
     note: str = ""  # What `improve` says of the levers that it left out
 
@@ -177,4 +178,8 @@ def best_with_locks(problem: Problem, x: Floats, actions: Floats, locks: Locks) 
         return Best(closest, Status.found)
     status = status if status == Status.infeasible else Status.not_found
     helps = (~np.isnan(closest) & ~_flags(problem, list(locks))).any()
+    if helps and not objections(judge, x, actions):
+        both = assess(judge, np.array([x, x]), np.array([actions, closest]))
+        own, found = shortfall(judge, both.score)
+        helps = not (own < found and np.isfinite(both.cost[0]) and not both.unmet(0))
     return Best(closest, status, improved.note[0]) if helps else Best(None, status)
