@@ -994,7 +994,9 @@ class Explainer:
             counted(len(caused_by), "edge"),
         )
         goal, actions = problem.features.words.goal(problem.goal), counted(problem.max_levers, "action")
-        search = "exact, which proves its plans cheapest, because the model's fast copy passed its check"
+        search = (
+            "exact, because the model's fast copy passed its check. A hard search can stop without a proof"
+        )
         if problem.why_not_exact:
             search = (
                 f"general, with a proof only if the cheaper plans are few, because {problem.why_not_exact}"
