@@ -309,7 +309,9 @@ class Problem:
     def with_trends(self) -> "Problem":
         "This problem, with a charge for going against a lever's trend."
         effects = self.effects(self.features.levers)
-        return replace(self, trends=fit_trends(effects, len(self.features.each), not self.goal.numeric))
+        (low, high), ways = self.goal.interval, self.features.limits["direction"].tolist()
+        toward = math.isinf(high) - math.isinf(low)
+        return replace(self, trends=fit_trends(effects, len(ways), not self.goal.numeric, ways, toward))
 
     def safeguarded(self, default_tolerance: bool) -> "Problem":
         "This problem with trends and the graph's versions, and perhaps with the tolerance that gives way."

@@ -6,7 +6,7 @@
 __all__ = ['Effect', 'average_effects', 'Trends', 'fit_trends']
 
 # %% ../nbs/09_safeguards.ipynb #f40d5832
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
-from ._util.arrays import Floats, chunks, rows_in_budget
+from ._util.arrays import Flags, Floats, chunks, rows_in_budget
 from .scm.propagation import Actions, Propagator
 from .table.cost import CLEAR, UNCLEAR, WEAK
 from .table.features import Features
@@ -134,7 +134,20 @@ def _log_odds(chances: dict[int, Floats]) -> dict[int, Floats]:
     return {j: logit(own.clip(least, 1 - least)) for j, own in chances.items()}
 
 
-def fit_trends(effects: dict[int, Effect], features: int, is_probability: bool) -> Trends:
+def _only_gains(means: Floats, way: int) -> Flags:
+    "The knots from which there are others that lie this `way`, and each has a higher mean."
+    means = means[::way]
+    least_beyond = np.append(np.minimum.accumulate(means[:0:-1])[::-1], -np.inf)
+    return np.asarray(least_beyond > means)[::way]
+
+
+def fit_trends(
+    effects: dict[int, Effect],
+    features: int,
+    is_probability: bool,
+    ways: Sequence[int] = (),  # By feature: -1 or 1 if it may only go down or up, and otherwise 0
+    toward: int = 0,  # Likewise for the way that the score has to go
+) -> Trends:
     "The trends in these `effects`, among this many `features`."
     scores = {j: each.scores for j, each in effects.items()}
     means = {
@@ -151,6 +164,8 @@ def fit_trends(effects: dict[int, Effect], features: int, is_probability: bool) 
         trend = np.select(
             [clear, sizes > _FLAT * strongest], [CLEAR * np.sign(own), WEAK * np.sign(own)], UNCLEAR
         )
+        if toward and ways[j]:  # the line may slope only for values that the person can't go to
+            trend[_only_gains(toward * means[j], ways[j]) & (toward * ways[j] * trend < 0)] = UNCLEAR
         turns = np.flatnonzero(np.diff(trend))
         cuts[j, : len(turns)], trends[j, : len(turns) + 1] = (
             effects[j].knots[turns],
