@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['NETWORK', 'RADIAL', 'IDENTITY', 'RELU', 'TANH', 'LOGISTIC', 'ELU', 'SOFTPLUS', 'SILU', 'GELU', 'GELU_TANH',
-           'SmoothArrays', 'smooth_arrays', 'start_smooth', 'bound_smooth', 'bound_rises']
+           'STEEPEST', 'SmoothArrays', 'smooth_arrays', 'start_smooth', 'rounded_relu', 'peak_curvature',
+           'bound_smooth', 'bound_rises']
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #cff23d95
 import math
@@ -36,6 +37,7 @@ IDENTITY, RELU, TANH, LOGISTIC, ELU, SOFTPLUS, SILU, GELU, GELU_TANH = map(int, 
 _PART = np.dtype(
     [(name, "i8") for name in ("kind", "first_layer", "last_layer", "fixed", "work")]
     + [("gamma", "f8"), ("norm", "f8"), ("leaves", "i8"), ("sign", "f8")]
+    + [("vertex_work", "i8")]  # For a network with no terms, which has a convex bound; or 0
 )
 _LAYER = np.dtype([(name, "i8") for name in ("weights", "biases", "activations", "leaks", "inputs", "units")])
 # Each but `width`, `count` and `straight` is a place in `numbers`.
@@ -53,6 +55,9 @@ _COLUMN = np.dtype(
     ]
 )
 
+_WAY = np.dtype([(name, "f8") for name in ("start", "end", "fee", "unit")] + [("is_open", "i8")])
+_LEAST_ROWS = 14  # Of a layer's forms, which the convex bound borrows
+
 
 class SmoothArrays(NamedTuple):
     parts: Any
@@ -60,6 +65,7 @@ class SmoothArrays(NamedTuple):
     inputs: Any  # By part and feature
     numbers: Floats
     terms: TermArrays
+    has_network: bool  # Some part has a convex bound
     # The rest is scratch space.
     own_columns: Floats  # By part: the estimator's columns for the person
     own_units: (
@@ -69,9 +75,10 @@ class SmoothArrays(NamedTuple):
     forms: Floats  # By layer, row and unit: the affine forms, and the chords
     slopes: Floats  # By feature: the slope of the plane that bounds the box
     looseness: Floats  # By feature: its share of that plane's allowance for curvature
+    ways: Any  # By move, for the convex bound
 
     def copy(self) -> "SmoothArrays":
-        scratch = ("own_columns", "own_units", "columns", "forms", "slopes", "looseness")
+        scratch = ("own_columns", "own_units", "columns", "forms", "slopes", "looseness", "ways")
         return self._replace(
             terms=self.terms.copy(),
             **{name: np.empty_like(getattr(self, name)) for name in scratch},
@@ -94,6 +101,10 @@ def _work(part: Any, widths: list[int]) -> int:
     return sum(width * (per_unit + following // 4) for width, following in pairwise(widths))
 
 
+def _vertex_work(widths: list[int]) -> int:
+    return 10 + sum(widths) // 4 + sum(width * following for width, following in pairwise(widths[:-1])) // 24
+
+
 _WORK_PER_OPERATION = 0.25
 
 
@@ -113,10 +124,10 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
         has_terms = isinstance(part.inputs, TermInputs)
         leaves = part.inputs.leaves if has_terms else part.inputs
         own_terms = store(leaves.fixed), int(np.diff(terms.slopes.programs.starts)[p] * _WORK_PER_OPERATION)
-        rest = len(leaves.fixed) * has_terms, signs[p] if signs else 1
+        rest: tuple[int, ...] = len(leaves.fixed) * has_terms, signs[p] if signs else 1
         inputs += [_input_record(each, store, has_terms) for each in leaves.each]
         if isinstance(part, Curves):
-            parts.append((NETWORK, len(layers), len(layers), *own_terms, 0, 0, *rest))
+            parts.append((NETWORK, len(layers), len(layers), *own_terms, 0, 0, *rest, 0))
             continue
         radial = hasattr(part, "centres")
         if radial:
@@ -131,22 +142,26 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
         ]
         work = _work(part, [units for *_, units in layers[first:]])
         shape = (RADIAL, part.gamma, _norm(part)) if radial else (NETWORK, 0, 0)
+        rest += (0 if radial or has_terms else _vertex_work([units for *_, units in layers[first:]]),)
         parts.append((shape[0], first, len(layers), own_terms[0], own_terms[1] + work, *shape[1:], *rest))
     table = np.array(layers, _LAYER)
     firsts = [first for _, first, last, *_ in parts if first < last]
     width, units = table["inputs"][firsts].max(initial=0), table["units"].max(initial=0)
+    depth = max((last - first for _, first, last, *_ in parts), default=0)
     return SmoothArrays(
         parts=np.array(parts, _PART),
         layers=table,
         inputs=np.array(inputs, _INPUT).reshape(len(smooth), features),
         numbers=np.concatenate(blocks).astype(np.float64),
         terms=terms,
+        has_network=any(part[-1] for part in parts),
         own_columns=np.empty((len(smooth), width)),
         own_units=np.empty((len(smooth), units)),
         columns=np.empty(width, _COLUMN),
-        forms=np.empty((max((last - first for _, first, last, *_ in parts), default=0), width + 5, units)),
+        forms=np.empty((depth, max(width + 5, _LEAST_ROWS), units)),
         slopes=np.empty(features),
         looseness=np.empty(features),
+        ways=np.empty(2 * features, _WAY),
     )
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #37c92476
@@ -235,7 +250,7 @@ def _relu_chord(low: float, high: float) -> tuple[float, float, float]:
 
 
 @inner_kernel
-def _rounded_relu(kind: int, x: float) -> float:
+def rounded_relu(kind: int, x: float) -> float:
     if kind == ELU:
         return x if x > 0 else math.expm1(x)
     if kind == SOFTPLUS:
@@ -247,13 +262,18 @@ def _rounded_relu(kind: int, x: float) -> float:
 
 
 @inner_kernel
+def peak_curvature(kind: int) -> float:
+    "A rounded ReLU's curvature is at most this times `exp(-|x| / 2)`."
+    return 1.0 if kind == ELU else 0.33 if kind == SOFTPLUS else 0.6 if kind == SILU else 0.86
+
+
+@inner_kernel
 def _rounded_chord(kind: int, low: float, high: float) -> tuple[float, float, float]:
     if kind == ELU and low >= 0:
         return 1.0, 0.0, 0.0
-    # The farthest that it is from the ReLU, with its sign. The curvature is at most `peak * exp(-|x| / 2)`.
+    # The farthest that it is from the ReLU, with its sign.
     bump = -1.0 if kind == ELU else 0.694 if kind == SOFTPLUS else -0.279 if kind == SILU else -0.171
-    peak = 1.0 if kind == ELU else 0.33 if kind == SOFTPLUS else 0.6 if kind == SILU else 0.86
-    width, start = high - low, _rounded_relu(kind, low)
+    peak, width, start = peak_curvature(kind), high - low, rounded_relu(kind, low)
     if width < 1e-9:
         return 0.0, start, 1.2 * width  # none of them is steeper
     away = max(max(low, -high), 0.0) / 2
@@ -262,7 +282,7 @@ def _rounded_chord(kind: int, low: float, high: float) -> tuple[float, float, fl
     slope, offset, gap = _relu_chord(low, high)
     if gap + abs(bump) / 2 < (below + above) / 2:
         return slope, offset + bump / 2, gap + abs(bump) / 2
-    slope = (_rounded_relu(kind, high) - start) / width
+    slope = (rounded_relu(kind, high) - start) / width
     return slope, start - slope * low + (above - below) / 2, (below + above) / 2
 
 
@@ -563,7 +583,7 @@ def bound_smooth(
     return height
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #857f71ad
-_STEEPEST = 1e12  # Beyond this, the bound would be all rounding
+STEEPEST = 1e12  # Beyond this, the bound would be all rounding
 
 
 @inner_kernel
@@ -581,6 +601,6 @@ def bound_rises(switch: Any, smooth: SmoothArrays, p: int, row: Floats, lows: Fl
     for j in range(len(row)):
         for up, place in enumerate(terms.sides[j]):
             terms.rises[p, j, up] = upper(form, place, part.sign) if place else 0.0
-            bounded &= abs(terms.rises[p, j, up]) < _STEEPEST
+            bounded &= abs(terms.rises[p, j, up]) < STEEPEST
     height = part.sign * centre.low + (upper(form, REST, part.sign) if places > 1 else 0.0)
-    terms.heights[p] = height if bounded and height < _STEEPEST else np.inf
+    terms.heights[p] = height if bounded and height < STEEPEST else np.inf
