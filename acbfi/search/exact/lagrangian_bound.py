@@ -13,13 +13,24 @@ import numpy as np
 from ..._util.arrays import Ints
 from ..._util.kernels import inner_kernel
 from .arrays import SearchArrays
-from .moves import move_of, mover_of, opposite, trace_flows
+from .convex_bound import bound_network
+from .moves import move_of, mover_of, opposite, trace_flows, value_in
 from .points import PersonArrays
 from .smooth_bounds import bound_rises
-from .tree_bounds import SetStack, sort_options
+from .tree_bounds import SetStack
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #2d46bb67
 _MOST_MULTIPLIERS = 8
+
+
+@inner_kernel
+def _best_use(move: Any, near: float, far: float, multiplier: float) -> tuple[float, float]:
+    "The most that `move` adds to the bracket by going from `near` to `far`, and what it spends on that."
+    worth = move.gain - multiplier * move.cost
+    distance = far if worth > 0 else near
+    fee = move.surcharge + (move.fee if move.near > 0 and move.unit == 0 else 0.0)
+    # In this form, a huge distance can't turn its sign.
+    return worth * distance - multiplier * fee, move.cost * distance + fee
 
 
 @inner_kernel
@@ -37,22 +48,30 @@ def _relaxation(
     depth, spends, spent = len(chosen), stack.spends, 0.0
     gains, options = stack.gains[depth, g], stack.options[depth, : stack.nodes[depth].options]
     reached = trace_flows(arrays, person, moves, arrays.slopes[g], multiplier, arrays.sums[g].smooth)
+    person.state[0].work += 2 * len(moves)
     for number, move in enumerate(moves):
-        m, worth = mover_of(number), move.gain - multiplier * move.cost
-        distance = move.far if worth > 0 else move.near
-        fee = move.fee if move.near > 0 and move.unit == 0 else 0.0
-        spends[number] = move.cost * distance + fee
-        # In this form, a huge distance can't turn its sign.
-        gains[number] = worth * distance - multiplier * fee
-        if arrays.is_descendant[m] and not arrays.linear[m]:  # it needs no move
+        gains[number], spends[number] = _best_use(move, move.near, move.far, multiplier)
+    for k, number in enumerate(chosen):
+        move, node, now = moves[number], stack.nodes[k], person.known[arrays.movers[mover_of(number)]]
+        a, b = (
+            abs(value_in(arrays.grid, node.first, now) - now),
+            abs(value_in(arrays.grid, node.last, now) - now),
+        )
+        if not arrays.is_descendant[mover_of(number)] or arrays.linear[mover_of(number)]:
+            gain, cost = _best_use(move, min(a, b) if move.near else 0.0, max(a, b), multiplier)
+            reached, spent = reached + gain, spent + cost
+    for m in arrays.descendants:
+        for number in range(2 * m, 2 * m if arrays.linear[m] else 2 * m + 2):  # it needs no move
             reached, spent = reached + gains[number], spent + spends[number]
             gains[number] = spends[number] = 0.0
-    for move in chosen:
-        reached, spent = reached + gains[move], spent + spends[move]
     stack.reached[depth, g] = reached
-    sort_options(options, gains)
-    for move in options[:left]:
-        reached, spent = reached + gains[move], spent + spends[move]
+    for k in range(left):  # bring the best to the front
+        best, most = k, gains[options[k]]
+        for i in range(k + 1, len(options)):
+            if gains[options[i]] > most:
+                best, most = i, gains[options[i]]
+        options[k], options[best] = options[best], options[k]
+        reached, spent = reached + most, spent + spends[options[k]]
     return reached + multiplier * spent, spent
 
 # %% ../../../nbs/internals/09_search/11_exact/11_lagrangian_bound.ipynb #f2221434
@@ -73,6 +92,31 @@ def _bound_over_hull(
 
 
 @inner_kernel
+def _lowered(
+    arrays: SearchArrays,
+    person: PersonArrays,
+    moves: Any,
+    stack: SetStack,
+    chosen: Ints,
+    g: int,
+    budget: float,
+    need: float,
+    tightest: float,
+) -> float:
+    "Fill in the gains at the multiplier at which the chosen moves just fall short of `need`, or else the `tightest`."
+    multiplier, none = tightest, np.int64(0)
+    for _ in range(_MOST_MULTIPLIERS):
+        gain, cost = _relaxation(arrays, person, moves, stack, chosen, none, g, multiplier)
+        if gain + multiplier * (budget - cost) < need:
+            return multiplier
+        multiplier = (need - gain) / (budget - cost) * (1 - 1e-6)
+        if not (cost < budget and multiplier > 0):
+            break
+    _relaxation(arrays, person, moves, stack, chosen, none, g, tightest)
+    return tightest
+
+
+@inner_kernel
 def slope_gains(
     switch: Any,
     arrays: SearchArrays,
@@ -87,22 +131,37 @@ def slope_gains(
     if switch is None:
         return
     depth = len(chosen)
+    options = stack.options[depth, : stack.nodes[depth].options]
     if arrays.has_flows:
         for move in moves:
             move.may_act = False
-        for some in (chosen, stack.options[depth, : stack.nodes[depth].options]):
+        for some in (chosen, options):
             for number in some:
                 moves[number].may_act = moves[opposite(number)].may_act = True
     for g, own in enumerate(arrays.sums):
-        if own.smooth >= 0 and not depth:
+        if not person.active[own.condition]:
+            continue
+        if own.smooth >= 0 and arrays.smooth.parts[own.smooth].vertex_work:
+            bound_network(
+                arrays.has_smooth,
+                arrays,
+                person,
+                moves,
+                stack.nodes,
+                chosen,
+                options,
+                left,
+                own.smooth,
+                budget,
+            )
+        elif own.smooth >= 0 and not depth:
             _bound_over_hull(arrays, person, moves, own.smooth, budget)
         height = stack.reached[depth, g] = arrays.smooth.terms.heights[own.smooth] if own.smooth >= 0 else 0.0
-        if not own.sloped and own.smooth < 0 or height == np.inf or not person.active[own.condition]:
+        if not own.sloped and own.smooth < 0 or height == np.inf:
             continue
         multiplier, over_gain, over_cost, under_gain, under_cost = 0.0, 0.0, 0.0, 0.0, 0.0
         for tries_left in range(_MOST_MULTIPLIERS - 1, -1, -1):
             gain, cost = _relaxation(arrays, person, moves, stack, chosen, left, g, multiplier)
-            person.state[0].work += 2 * len(moves)
             if cost > budget:
                 over_gain, over_cost = gain, cost
             else:
@@ -116,4 +175,8 @@ def slope_gains(
             ):
                 break
             multiplier = next_multiplier
+        if own.first_tree == own.last_tree and arrays.conditions[own.condition].program < 0:
+            need = person.levels[own.condition, 0] - own.tolerance - stack.settled[depth, g] - height
+            if multiplier and gain + multiplier * (budget - cost) >= need:
+                multiplier = _lowered(arrays, person, moves, stack, chosen, g, budget, need, multiplier)
         stack.reached[depth, g] += height + (multiplier * budget if multiplier else 0.0)

@@ -164,8 +164,9 @@ _HOPELESS_SHARE = 20
 
 
 def _work_limit(arrays: SearchArrays, size: int) -> int:
-    "A smooth model has every set of moves opened. With too many, it gets only enough work for short plans."
-    least = math.comb(2 * len(arrays.movers), min(size, 3)) * int(arrays.smooth.parts["work"].sum())
+    "A smooth part with no convex bound has every set opened. With too many, there is only work for short plans."
+    parts = arrays.smooth.parts
+    least = math.comb(2 * len(arrays.movers), min(size, 3)) * int(parts["work"] @ (parts["vertex_work"] == 0))
     return WORK_LIMIT // _HOPELESS_SHARE if least > WORK_LIMIT else WORK_LIMIT
 
 

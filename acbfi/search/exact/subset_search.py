@@ -118,10 +118,16 @@ def next_move(
 def nearest_interval(
     arrays: SearchArrays, person: PersonArrays, moves: Any, node: Any, move: int, left: int, budget: float
 ) -> Interval:
-    "The nearest interval of what is left of `move`. The last move isn't cut, nor is any when no leaves are listed."
+    "The nearest interval of what is left of `move`. The last move isn't cut, nor is any with no leaves or network."
     grid, interval, unit = arrays.grid, _interval_at(arrays, person, moves, node, move), moves[move].unit
     worth_cutting = budget - node.spent - interval.cost > _WORTH_CUTTING * budget / _INTERVALS
-    if left > 1 and unit > 0 and node.first < node.last and node.stop > node.start and worth_cutting:
+    if (
+        left > 1
+        and unit > 0
+        and node.first < node.last
+        and (node.stop > node.start or arrays.smooth.has_network)
+        and worth_cutting
+    ):
         width = budget / _INTERVALS / unit
         if goes_up(move):
             node.last = count_upto(grid, node.first + 1, node.last + 1, interval.low + width) - 1
