@@ -451,8 +451,6 @@ def _unmovable(problem: Problem, x: Floats) -> list[str]:
 def unmovable_notes(problem: Problem, X: Floats) -> list[str]:
     "For each person, the levers that they can't use, for a gap or for something that was assumed of the column."
     features = problem.features
-    stuck = np.isnan(_allowed(features, X, np.array(features.levers, np.int64))[:, :, 0]).any(axis=1)
-    stuck |= np.isnan(features.without_codes(X)).any(axis=1)
-    return [
-        " ".join(_unmovable(problem, x)) if any_stuck else "" for x, any_stuck in zip(X, stuck, strict=True)
-    ]
+    stuck = np.isnan(_allowed(features, X, np.array(features.levers, np.int64))[:, :, 0])
+    stuck = np.hstack([stuck, np.isnan(features.without_codes(X))])
+    return [" ".join(_unmovable(problem, x)) if own.any() else "" for x, own in zip(X, stuck, strict=True)]
