@@ -99,6 +99,9 @@ def kernel(function: _Function, **when_cached: Any) -> _Function:
     options = _OPTIONS | when_cached if cached else _OPTIONS
     function.__qualname__ += f"_{_fingerprint(function, options)}"
     compiled = numba.njit(**{**options, "cache": False})(function)
+    if OWN_COMPILER:  # or each constant that a kernel is called with would have its own copy compiled
+        template_for = compiled.get_call_template
+        compiled.get_call_template = lambda args, kws: template_for(tuple(map(types.unliteral, args)), kws)
     if cached and options.get("cache", True):
         with suppress(RuntimeError, OSError):  # nowhere to write
             compiled._cache = _Cache(function)
@@ -121,7 +124,7 @@ def fused_kernel(function: _Function) -> _Function:
     return kernel(function, **_INNER | {"forceinline": True})
 
 
-# As an argument, a plain `True` would have its own copy of the kernel compiled.
+# With the stock compiler, a plain `True` as an argument would have its own copy of the kernel compiled.
 TRUE, FALSE = cast(bool, np.True_), cast(bool, np.False_)
 
 

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._util.arrays import Floats, chunks, rows_in_budget
-from ..._util.kernels import FALSE, TRUE, inner_kernel, unrolled_kernel, vector_kernel
+from ..._util.kernels import FALSE, TRUE, compiled_if, inner_kernel, unrolled_kernel, vector_kernel
 from ...expressions.slopes import REST, add_form
 from ...models.compiled.curves import Curves, TermInputs
 from ...models.compiled.smooth import Activation
@@ -65,6 +65,10 @@ class SmoothArrays(NamedTuple):
     inputs: Any  # By part and feature
     numbers: Floats
     terms: TermArrays
+    # These three are switches, so that a plain network or kernel machine compiles less.
+    has_terms: bool | None
+    has_units: bool | None
+    has_centres: bool | None
     has_network: bool  # Some part has a convex bound
     # The rest is scratch space.
     own_columns: Floats  # By part: the estimator's columns for the person
@@ -148,12 +152,18 @@ def smooth_arrays(smooth: Sequence[Any], features: int, signs: Sequence[int] = (
     firsts = [first for _, first, last, *_ in parts if first < last]
     width, units = table["inputs"][firsts].max(initial=0), table["units"].max(initial=0)
     depth = max((last - first for _, first, last, *_ in parts), default=0)
+    # Each mix of switches is compiled apart, so any but the two plain ones turns on all three.
+    present = {kind for kind, *_ in parts}
+    mixed = len(present) > 1 or any(isinstance(part.inputs, TermInputs) for part in smooth)
     return SmoothArrays(
         parts=np.array(parts, _PART),
         layers=table,
         inputs=np.array(inputs, _INPUT).reshape(len(smooth), features),
         numbers=np.concatenate(blocks).astype(np.float64),
         terms=terms,
+        has_terms=compiled_if(mixed),
+        has_units=compiled_if(mixed or NETWORK in present),
+        has_centres=compiled_if(mixed or RADIAL in present),
         has_network=any(part[-1] for part in parts),
         own_columns=np.empty((len(smooth), width)),
         own_units=np.empty((len(smooth), units)),
@@ -201,7 +211,9 @@ def start_smooth(switch: Any, smooth: SmoothArrays, row: Floats) -> None:
         for c in range(part.leaves):
             smooth.terms.slopes.inputs[p, :, c] = numbers[part.fixed + c]
         if part.leaves:
-            enter_box(smooth.terms, p, smooth.inputs[p], numbers, row, row, row, TRUE, FALSE)
+            enter_box(
+                smooth.has_terms, smooth.terms, p, smooth.inputs[p], numbers, row, row, row, TRUE, FALSE
+            )
         if part.first_layer == part.last_layer:
             continue
         layer, columns, units = smooth.layers[part.first_layer], smooth.own_columns[p], smooth.own_units[p]
@@ -396,8 +408,10 @@ def _error_backwards(numbers: Floats, layers: Any, forms: Floats) -> float:
 
 
 @inner_kernel
-def _bound_network(smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, float]:
+def _bound_network(switch: Any, smooth: SmoothArrays, p: int, columns: Any) -> tuple[float, float]:
     "The centre and the error of the output. Each column's `slope` is filled in."
+    if switch is None:
+        return 0.0, 0.0
     part, numbers, forms = smooth.parts[p], smooth.numbers, smooth.forms
     layers = smooth.layers[part.first_layer : part.last_layer]
     _enter(smooth, p, columns)
@@ -459,8 +473,12 @@ def _radial_terms(smooth: SmoothArrays, p: int, columns: Any, terms: Floats) -> 
 
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #fbf4a7e2
 @inner_kernel
-def _bound_radial(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tuple[float, float]:
+def _bound_radial(
+    switch: Any, smooth: SmoothArrays, p: int, sign: float, columns: Any
+) -> tuple[float, float]:
     "The value at the centre, and how far `sign` × it can curve up. Each column's `slope` is filled in."
+    if switch is None:
+        return 0.0, 0.0
     part, own = smooth.parts[p], smooth.own_columns[p]
     layer, gamma = smooth.layers[part.first_layer], part.gamma
     terms, centres = smooth.forms[0, 0, : layer.units], smooth.numbers[layer.weights :]
@@ -491,8 +509,9 @@ def _bound_radial(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tu
 # %% ../../../nbs/internals/09_search/11_exact/01_smooth_bounds.ipynb #64d08a6a
 @inner_kernel
 def _bound_layers(smooth: SmoothArrays, p: int, sign: float, columns: Any) -> tuple[float, float]:
-    radial = smooth.parts[p].kind == RADIAL
-    return _bound_radial(smooth, p, sign, columns) if radial else _bound_network(smooth, p, columns)
+    if smooth.parts[p].kind == RADIAL:
+        return _bound_radial(smooth.has_centres, smooth, p, sign, columns)
+    return _bound_network(smooth.has_units, smooth, p, columns)
 
 
 @inner_kernel
@@ -527,10 +546,14 @@ def _layers_over_terms(smooth: SmoothArrays, p: int, sign: float, form: Floats) 
 
 @inner_kernel
 def _bound_terms(
-    smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
+    switch: Any, smooth: SmoothArrays, p: int, sign: float, row: Floats, lows: Floats, highs: Floats
 ) -> float:
+    if switch is None:
+        return 0.0
     part, terms, root = smooth.parts[p], smooth.terms, smooth.terms.slopes.programs.starts[p + 1] - 1
-    jumping, places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, FALSE)
+    jumping, places = enter_box(
+        smooth.has_terms, terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, FALSE
+    )
     box, centre, form = (
         terms.slopes.programs.code[root],
         terms.slopes.at_centre[root],
@@ -564,7 +587,7 @@ def bound_smooth(
     if switch is None:
         return 0.0
     if smooth.parts[p].leaves:
-        return _bound_terms(smooth, p, sign, row, lows, highs)
+        return _bound_terms(smooth.has_terms, smooth, p, sign, row, lows, highs)
     columns, total_radius = smooth.columns[: _changed_columns(smooth, p, row, lows, highs)], 0.0
     for column in columns:
         total_radius += column.radius
@@ -595,7 +618,9 @@ def bound_rises(switch: Any, smooth: SmoothArrays, p: int, row: Floats, lows: Fl
     terms.heights[p] = np.inf
     if part.first_layer < part.last_layer:
         return
-    places = enter_box(terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, TRUE)[1]
+    places = enter_box(
+        smooth.has_terms, terms, p, smooth.inputs[p], smooth.numbers, row, lows, highs, FALSE, TRUE
+    )[1]
     centre, form = terms.slopes.at_centre[root], terms.slopes.forms[root]
     bounded = centre.low <= centre.high
     for j in range(len(row)):

@@ -126,6 +126,7 @@ def _write_leaves(terms: TermArrays, p: int, j: int, own: Any, numbers: Floats, 
 
 @inner_kernel
 def enter_box(
+    switch: Any,
     terms: TermArrays,
     p: int,
     leaves: Any,
@@ -137,6 +138,8 @@ def enter_box(
     priced: bool,  # Only what the `prices` allow matters
 ) -> tuple[int, int]:
     "Work out part `p`'s terms over a box. The features that may make it jump, and the size of a form."
+    if switch is None:
+        return 0, 1
     changed, varying, places, last = EVERYTHING if afresh else 0, 0, 1, terms.last[p]
     for j, own in enumerate(leaves):
         low, high, terms.sides[j, 0], terms.sides[j, 1] = lows[j], highs[j], 0, 0
