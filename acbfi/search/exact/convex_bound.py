@@ -77,7 +77,7 @@ def _note_tangent(rows: Floats, i: int, kind: int, leak: float) -> float:
         rows[above + _TOWARD, i], rows[above + _AWAY, i] = rest * peak / 2, rest * away / 2
         rows[below + _TOWARD, i], rows[below + _AWAY, i] = rest * concave / 2, rest * min(away, concave) / 2
     rows[_SLOPE, i] = leak + (1 - leak) * slope
-    return leak * z + (1 - leak) * value
+    return float(leak * z + (1 - leak) * value)
 
 # %% ../../../nbs/internals/09_search/11_exact/11_convex_bound.ipynb #71ba4800
 @vector_kernel
