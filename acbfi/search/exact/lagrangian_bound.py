@@ -104,15 +104,15 @@ def _lowered(
     tightest: float,
 ) -> float:
     "Fill in the gains at the multiplier at which the chosen moves just fall short of `need`, or else the `tightest`."
-    multiplier, none = tightest, np.int64(0)
+    multiplier = tightest
     for _ in range(_MOST_MULTIPLIERS):
-        gain, cost = _relaxation(arrays, person, moves, stack, chosen, none, g, multiplier)
+        gain, cost = _relaxation(arrays, person, moves, stack, chosen, 0, g, multiplier)
         if gain + multiplier * (budget - cost) < need:
             return multiplier
         multiplier = (need - gain) / (budget - cost) * (1 - 1e-6)
         if not (cost < budget and multiplier > 0):
             break
-    _relaxation(arrays, person, moves, stack, chosen, none, g, tightest)
+    _relaxation(arrays, person, moves, stack, chosen, 0, g, tightest)
     return tightest
 
 
@@ -143,7 +143,7 @@ def slope_gains(
             continue
         if own.smooth >= 0 and arrays.smooth.parts[own.smooth].vertex_work:
             bound_network(
-                arrays.has_smooth,
+                arrays.smooth.has_units,
                 arrays,
                 person,
                 moves,
