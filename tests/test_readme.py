@@ -74,14 +74,14 @@ def safeguards(page):
 def speed(page):
     waits = sorted(re.findall(r"and (\d+) s more the first time", page.text), key=int)
     return {
-        "# times the rows per second of treecf, the fastest peer in most cases, at # lower cost": page.printed(
-            "# times as many rows a second as treecf, at # lower cost"
+        "median of # cases, # times the rows per second": page.printed(
+            "median of # cases, acbfi answers # times"
         ),
-        "mean of # cases; the median is # and the least #": page.printed(
-            "mean of # cases. The median is #, and the least #"
-        ),
+        "at # lower cost": page.printed("have # lower cost"),
+        "safeguards the median is #": page.printed("safeguards it is # times"),
+        "least is #": page.printed("The least is #, and"),
         "about # ms in a batch": page.printed("# ms a person"),
-        "takes # to # seconds, once": [waits[0], waits[-1]],
+        "takes # to # seconds": [waits[0], waits[-1]],
     }
 
 
