@@ -4158,6 +4158,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'acbfi/search/exact/points.py'),
                                            'acbfi.search.exact.points._mix': ( 'internals/09_search/11_exact/points.html#_mix',
                                                                                'acbfi/search/exact/points.py'),
+                                           'acbfi.search.exact.points._no_focus': ( 'internals/09_search/11_exact/points.html#_no_focus',
+                                                                                    'acbfi/search/exact/points.py'),
                                            'acbfi.search.exact.points._program_range': ( 'internals/09_search/11_exact/points.html#_program_range',
                                                                                          'acbfi/search/exact/points.py'),
                                            'acbfi.search.exact.points._settle': ( 'internals/09_search/11_exact/points.html#_settle',

@@ -59,24 +59,20 @@ class PersonArrays(NamedTuple):
     focus: Focus
 
 
+def _no_focus(arrays: SearchArrays) -> Focus:
+    sums, count = arrays.sums, len(arrays.roots)
+    settled, (trees, starts) = np.zeros((2, len(sums)), _SETTLED), np.empty((2, 2, count), np.uint32)
+    settled["open"], settled["whole"] = sums["last_tree"] - sums["first_tree"], sums["votes"]
+    trees[0], starts[0] = np.arange(count), arrays.roots
+    return Focus(np.empty((len(arrays.movers), 2)), settled, trees, starts)
+
+
 def person_arrays(arrays: SearchArrays) -> PersonArrays:
     d, count = len(arrays.places), len(arrays.conditions)
     row, known = np.empty(d), np.full(d + 1, np.nan)
     lows, highs = np.empty((2, 2 * d + len(arrays.sums)))
     levels, active = np.empty((count, 2)), np.empty(count, bool)
-    settled, (trees, starts) = (
-        np.zeros((2, len(arrays.sums)), _SETTLED),
-        np.empty((2, 2, len(arrays.roots)), np.uint32),
-    )
-    settled["open"], settled["whole"] = (
-        arrays.sums["last_tree"] - arrays.sums["first_tree"],
-        arrays.sums["votes"],
-    )
-    trees[0], starts[0] = np.arange(len(arrays.roots)), arrays.roots
-    walks, focus = (
-        walks_for(arrays.nodes, len(arrays.roots)),
-        Focus(np.empty((len(arrays.movers), 2)), settled, trees, starts),
-    )
+    walks, focus = walks_for(arrays.nodes, len(arrays.roots)), _no_focus(arrays)
     return PersonArrays(
         np.zeros(1, STATE), row, known, np.zeros(d), levels, active, lows, highs, walks, focus
     )
@@ -147,9 +143,8 @@ def row_of_focus(arrays: SearchArrays, person: PersonArrays) -> int:
     box, inside = person.focus.box, person.state[0].focused != 0
     for m, j in enumerate(arrays.movers):
         low, high = person.lows[j], person.highs[j]
-        inside &= (box[m, 0] <= low) & (low <= high) & (high <= box[m, 1]) | np.isnan(low) & np.isnan(
-            box[m, 0]
-        )
+        is_gap = np.isnan(low) & np.isnan(box[m, 0])
+        inside &= is_gap | (box[m, 0] <= low) & (low <= high) & (high <= box[m, 1])
     return int(inside)
 
 
@@ -166,9 +161,8 @@ def _settle(
         tree, at, value = focus.trees[row, first + i], stops[i], nodes[stops[i]].cut
         if nodes[at].feature == LEAF:
             total, whole = total + value, whole & (value == np.rint(value))
-            signature += _mix(
-                (tree + np.uint64(1)) * _GOLDEN, value
-            )  # a sum, so that their order doesn't matter
+            # A sum, so that the trees' order doesn't matter.
+            signature += _mix((tree + np.uint64(1)) * _GOLDEN, value)
         else:
             focus.trees[1, first + count], focus.starts[1, first + count] = tree, at
             count += np.uint64(1)
