@@ -412,9 +412,7 @@ class Exploration(ipywidgets.VBox):  # type: ignore[misc]
         assessed = assess(self._judge[1].given_way(), x[None], actions[None])
         self.readout.value, wording = _readout(self._judge[1], assessed, self._score_now)
         ends = assessed.after[0]
-        starts = np.where(
-            np.isnan(actions), ends, problem.propagator.left_at(x[None], actions[None], problem.schema)[0]
-        )
+        starts = np.where(np.isnan(actions), ends, problem.left_at(x[None], actions[None])[0])
         for j, row in self._rows.items():
             values = np.union1d(row.reachable, starts[j])
             is_open = are_open(problem, x, actions, locks, j, values)

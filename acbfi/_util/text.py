@@ -46,9 +46,9 @@ def brief(value: Any, digits: int = 4) -> str:
     return np.format_float_positional(value + 0.0, digits, fractional=False, trim="-")
 
 
-def joined(words: Sequence[str]) -> str:
+def joined(words: Sequence[str], conjunction: str = "and") -> str:
     '"a, b and c".'
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def capitalised(text: str) -> str:

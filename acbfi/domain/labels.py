@@ -15,7 +15,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, ClassVar, Protocol
 
 from .._util.checks import is_whole
-from .._util.text import Name, brief, in_full, plain
+from .._util.text import Name, brief, in_full, joined, plain
 
 # %% ../../nbs/internals/03_domain/02_labels.ipynb #0db3cfc5
 _FORMAT = re.compile(r"(?P<sign>\+?)(?P<commas>,?)(?:\.(?P<precision>1?[0-9])(?!d))?(?P<kind>[fdeg%]?)")
@@ -163,8 +163,7 @@ def set_apart(names: Sequence[str]) -> list[str]:
 
 def either(names: Sequence[str]) -> str:
     '"a, b or c".'
-    names = set_apart(names)
-    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return joined(set_apart(names), "or")
 
 
 def open_band(names: Sequence[str]) -> str:

@@ -46,7 +46,7 @@ def settled(problem: Problem, x: Floats, A: Floats, locks: Locks, moved: int | N
         if not (overtaken := yielding & np.isinf(graph.apply(X, A, problem.schema)[1])).any():
             break
         A[overtaken] = np.nan
-    A[fixed & np.equal(A, graph.left_at(X, A, problem.schema))] = np.nan
+    A[fixed & np.equal(A, problem.left_at(X, A))] = np.nan
     return A
 
 # %% ../../nbs/internals/09_search/17_locks.ipynb #622a1e91
